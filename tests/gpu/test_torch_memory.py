@@ -81,6 +81,19 @@ def test_windows_are_exact_and_graphs_work_after_cupti_has_left(sandbox):
     assert found == [([3], 100), ([6, 7], 200)]
 
 
+def test_kernels_that_the_step_before_has_left_in_the_queue_are_not_recorded(sandbox):
+    job = """
+        import raygpu, torch
+
+        for _ in range(3):
+            torch.cuda._sleep(10**9)  # half a second
+            torch.ones(1, device="cuda")
+            raygpu.step()
+    """
+    result = sandbox.raygpu_run(["--profile", "torch", "--steps", "3", "--out", "out"], job, env={"RANK": "0"})
+    assert [kernels(path) for path in complete_reports(sandbox, result)] == [2]
+
+
 @pytest.mark.parametrize("detach", ["--no-detach-cupti", "--detach-cupti"])
 def test_a_rank_whose_last_step_closes_the_window_still_exits(sandbox, detach):
     job = """

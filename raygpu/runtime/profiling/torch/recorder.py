@@ -65,6 +65,8 @@ class TorchRecorder(MarkingRecorder):
             if self._profiler and self._one_thread != self._needs_one_thread():
                 self.cool_down()
             self._prepare()
+            if self.config.records("cuda"):
+                gpu_queue.drain()  # kernels of the warm-up that are still queued would be recorded
             self._profiler.start_trace()
             self._owner = threads.Owner() if self._one_thread else None
             try:
