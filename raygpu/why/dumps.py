@@ -8,7 +8,7 @@ import json
 import pickle
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,7 +18,7 @@ from raygpu.runtime.verdicts import hangs
 from raygpu.runtime.verdicts.evidence import Evidence, Group, Process, Recording
 from raygpu.runtime.verdicts.recorder import history_for, recording_of
 from raygpu.runtime.verdicts.verdict import Verdict
-from raygpu.runtime.wording import some
+from raygpu.runtime.wording import runs, some
 
 _MOST_BYTES = 256 << 20
 _MOST_RANKS = 1_000_000
@@ -104,7 +104,23 @@ def _nothing_pending(processes: list[Process], some_unread: bool) -> Verdict:
     fix = "Dumps miss a rank's first collective, CUDA graphs and gloo's receives. `raygpu run` sees those too."
     if not any(recording.operations or recording.unplaced_counts for recording in recordings):
         return Verdict("unknown", "unknown", "The dumps hold no collective.", fix=fix)
+    if uneven := list(_uneven_gloo_groups(processes)):
+        summary = "The ranks entered different numbers of gloo's collectives. One that timed out is recorded as done."
+        return Verdict("unknown", "unknown", summary, evidence=uneven, fix="Give `raygpu why` the job's log.")
     summary = f"In these {len(processes)} dumps no collective is unfinished, and none differs between ranks."
     if some_unread or len(processes) < expected:
         return Verdict("unknown", "unknown", f"{summary} The job has {expected} ranks.", fix="Add the other dumps.")
     return Verdict("unknown", "none", summary, fix=fix)
+
+
+def _uneven_gloo_groups(processes: list[Process]) -> Iterator[str]:
+    """No rank is blamed: gloo also counts sends and receives, and the dumps may be of different moments."""
+    reached: dict[str, dict[int, int]] = defaultdict(dict)
+    for process in processes:
+        for operation in process.recording.operations if process.recording else ():
+            if operation.backend == "gloo" and operation.number is not None:
+                reached[operation.group][process.rank or 0] = operation.number
+    for group, numbers in reached.items():
+        if (least := min(numbers.values())) < (most := max(numbers.values())):
+            behind = runs(rank for rank, number in numbers.items() if number == least)
+            yield f"Group {group}: rank {behind} got to collective {least}, others to {most}."

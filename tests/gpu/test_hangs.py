@@ -15,9 +15,11 @@ pytestmark = [pytest.mark.gpu, pytest.mark.ray]
 HANG_AFTER = 8
 TRUTH = {
     "never_calls": ("rank-absent", [1]),
+    "never_calls-blocking": ("rank-absent", [1]),
     "never_calls_first": ("rank-absent", [1]),
     "never_replays_graph": ("rank-absent", [1]),
     "wrong_op": ("collective-mismatch", [1]),
+    "wrong_op_after_batch": ("collective-mismatch", [1]),
     "wrong_shape": ("collective-mismatch", [1]),
     "opposite_order": ("collective-mismatch", [1]),
     "stuck_kernel": ("collective-timeout", []),
@@ -40,8 +42,8 @@ def keep(stage, case):
 
 @pytest.mark.parametrize("case", TRUTH)
 def test_the_hang_is_named_soon_after_the_threshold(sandbox, case):
-    scene, _, timed = case.partition("-")
-    env = {"TORCH_NCCL_ENABLE_TIMING": int(bool(timed))}
+    scene, _, way = case.partition("-")
+    env = {"TORCH_NCCL_ENABLE_TIMING": int(way == "timed"), "TORCH_NCCL_BLOCKING_WAIT": int(way == "blocking")}
     stage = Stage(sandbox, ["--hang-after", HANG_AFTER], [scene], "nccl", env=env)
     try:
         began = stage.reach(scene)["at"]

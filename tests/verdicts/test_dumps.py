@@ -92,7 +92,7 @@ def batched(rank, finished, only_unfinished):
     common |= {"state": "scheduled", "retired": False}
     names = [f"nccl:send {rank}->{1 - rank}", f"nccl:recv {rank}<-{1 - rank}", "nccl:coalesced"]
     entries = [common | {"record_id": index, "profiling_name": name} for index, name in enumerate(names)]
-    entries[-1] |= {"state": "completed", "retired": True} if finished else {}
+    entries[-1] |= {"is_p2p": False} | ({"state": "completed", "retired": True} if finished else {})
     return {
         "pg_config": {"0": {"desc": "default_pg", "ranks": "[0, 1]"}},
         "pg_status": {"0": {"last_enqueued_collective": 1, "last_completed_collective": 1 if finished else -1}},
@@ -104,6 +104,56 @@ def batched(rank, finished, only_unfinished):
 @pytest.mark.parametrize(("finished", "cause"), [(True, "none"), (False, "collective-timeout")])
 def test_batched_transfers_are_no_deadlock(tmp_path, finished, cause, only_unfinished):
     assert named(saved(tmp_path, [batched(rank, finished, only_unfinished) for rank in range(2)])) == (cause, [])
+
+
+def dump_of(*rows, enqueued=1, backend="nccl"):
+    """A row has the name, the number among collectives and that among transfers, and the state."""
+    entries = [
+        {"record_id": index, "pg_id": 0, "process_group": ["0", "default_pg"], "profiling_name": f"{backend}:{name}"}
+        | {"collective_seq_id": number, "p2p_seq_id": transfer, "is_p2p": name[:4] in ("send", "recv")}
+        | {"state": state, "retired": state == "completed" and enqueued > 0}
+        for index, (name, number, transfer, state) in enumerate(rows)
+    ]
+    return {
+        "pg_config": {"0": {"desc": "default_pg", "ranks": "[0, 1, 2]"}},
+        "pg_status": {"0": {"last_enqueued_collective": enqueued, "last_completed_collective": -1}},
+        "entries": entries,
+    }
+
+
+@pytest.mark.parametrize(
+    ("last", "verdict"), [("all_reduce", ("collective-timeout", [])), ("broadcast", ("collective-mismatch", [2]))]
+)
+def test_a_batch_between_two_ranks_leaves_the_collectives_comparable(tmp_path, last, verdict):
+    def after_batch(transfer):
+        return dump_of(
+            (transfer, 0, 1, "scheduled"), ("coalesced", 0, 1, "completed"), ("all_reduce", 1, 1, "scheduled")
+        )
+
+    dumps = [after_batch("send 0->1"), after_batch("recv 1<-0"), dump_of((last, 1, 0, "scheduled"))]
+    assert named(saved(tmp_path, dumps)) == verdict
+
+
+def test_in_older_torch_a_batch_takes_a_collectives_number_and_that_is_no_mismatch(tmp_path):
+    def ring(rank, batches):
+        parts = [(f"send {rank}->{(rank + 1) % 3}", "scheduled"), ("coalesced", "completed")]
+        rows = [(name, number, 0, state) for number in range(1, batches + 1) for name, state in parts]
+        names = ("all_reduce", "broadcast")
+        return dump_of(*rows, *((name, batches + at, 0, "completed") for at, name in enumerate(names, 1)))
+
+    assert named(saved(tmp_path, [ring(0, 1), ring(1, 2), ring(2, 1)])) == ("none", [])
+
+
+def test_under_a_blocking_wait_only_the_newest_entry_can_be_unfinished(tmp_path):
+    waiting = dump_of(*(("all_reduce", number, 0, "scheduled") for number in range(1, 11)), enqueued=-1)
+    absent = dump_of(*(("all_reduce", number, 0, "completed") for number in range(1, 10)), enqueued=-1)
+    assert judge_dumps(saved(tmp_path, [waiting, waiting, absent])).summary.endswith("2 never entered all_reduce 10.")
+
+
+def test_a_gloo_collective_that_timed_out_is_not_called_healthy(tmp_path):
+    rows = [("all_reduce", number, 0, "completed") for number in (1, 2)]
+    verdict = judge_dumps(saved(tmp_path, [dump_of(*rows[: 2 - rank % 2], backend="gloo") for rank in range(3)]))
+    assert (verdict.cause, verdict.evidence) == ("unknown", ["Group 0: rank 1 got to collective 1, others to 2."])
 
 
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)

@@ -165,6 +165,13 @@ class Trainer:
             self.dist.all_reduce(self.values)
         self.reduce()
 
+    def wrong_op_after_batch(self):
+        if self.rank < 2:
+            pair = (self.dist.isend, self.source), (self.dist.irecv, self.values)
+            for work in self.dist.batch_isend_irecv([self.dist.P2POp(*one, 1 - self.rank) for one in pair]):
+                work.wait()
+        self.wrong_op()
+
     def wrong_shape(self):
         self.dist.all_reduce(self.values.repeat(4) if self.rank == 1 else self.values)
         self.reduce()

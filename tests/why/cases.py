@@ -376,6 +376,12 @@ case(
     rank(0, traceback("RuntimeError: [Rank 0]: Ranks 1, 3 failed to pass monitoredBarrier in 2000 ms", TORCH)),
 )
 case("no id from rank 0", "rank-absent", [0], rank(1, traceback(NO_ID.format(1, "wait timeout after 600000ms"), TORCH)))
+case(
+    "no id from the lower rank of a pair",
+    "rank-absent",
+    [1],
+    rank(2, traceback(NO_ID.format(2, "Timeout waiting for key").replace("'0'", "'1:2'"), TORCH)),
+)
 case("no id in a subgroup", "rank-absent", [], rank(5, traceback(NO_ID.format(1, "Socket Timeout"), TORCH)))
 case(
     "gloo waits",
@@ -400,6 +406,13 @@ case("one node of two", "collective-timeout", [], "world_size=8", timeouts(4, 5,
 case("last node of four is missing", "collective-timeout", [], "world_size=32", timeouts(*range(24)))
 case("excerpt", "collective-timeout", [], timeouts(1, 6))
 case("silent, but it enqueued", "collective-timeout", [], timeouts(1, 2, 3, group=WORLD), dump_signal(0, 50))
+case(
+    "the first NCCL group is a subgroup",
+    "rank-absent",
+    [3],
+    timeout(2, group_rank=0, group="0 PG GUID 2(tp)"),
+    dump_signal(3, 49).replace(f"{WORLD} Rank 3", "0 PG GUID 2(tp) Rank 1"),
+)
 case(
     "counter of another group",
     "collective-timeout",

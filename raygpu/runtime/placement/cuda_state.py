@@ -54,8 +54,16 @@ def synchronize() -> None:
         running_cuda().synchronize(device)
 
 
-def spare_graph_captures() -> bool:
-    """Let this thread query CUDA events, which would otherwise spoil a capture that another has under way."""
+def is_nccl_switch_on(name: str) -> bool:
+    """As torch reads its own."""
+    value = os.environ.get(f"TORCH_NCCL_{name}", os.environ.get(f"NCCL_{name}", ""))
+    return value.lower() in ("1", "y", "yes", "t", "true")
+
+
+def may_query_nccl_events() -> bool:
+    """If so, this thread can now do it without spoiling a graph capture that another has under way."""
+    if is_nccl_switch_on("BLOCKING_WAIT"):  # the flight recorder then keeps pointers to events that have been freed
+        return False
     try:
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
         return bool(driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(2))) == 0)  # "relaxed"

@@ -104,6 +104,9 @@ def _numbers(entry: Entry) -> tuple[int, int]:
 def _operations(
     entries: list[Entry], counters: Mapping[str, tuple[int, int]], history: int
 ) -> Iterator[tuple[tuple[int, int], Operation]]:
+    if counters and all(enqueued < 0 for enqueued, _ in counters.values()):
+        # With TORCH_NCCL_BLOCKING_WAIT no entry is retired, so old ones show the state of events that were reused.
+        entries = [one if one.get("is_p2p") else {**one, "state": "completed"} for one in entries[:-1]] + entries[-1:]
     by_group: dict[str, list[Entry]] = defaultdict(list)
     for index, entry in enumerate(entries):
         by_group[_group_of(entry)[0]].append(entry if "record_id" in entry else {**entry, "record_id": index})
@@ -159,11 +162,14 @@ def _is_part(entry: Entry, coalesced: Entry) -> bool:
 
 
 def _transfers_use_up_numbers(entries: list[Entry], names: list[str]) -> bool:
-    """As in older torch. Then a collective has another number on each rank."""
-    return any(
-        name in ("send", "recv") and ("seq_id" in entry or (after == "coalesced" and not following.get("is_p2p", True)))
-        for entry, name, following, after in zip(entries, names, [*entries[1:], {}], [*names[1:], ""], strict=True)
-    )
+    """As in older torch, where a batch takes no number of the transfers' own. Collectives' numbers then differ."""
+    before = 0
+    for entry, name in zip(entries, names, strict=True):
+        if name not in ("send", "recv"):
+            before = _numbers(entry)[1]
+        elif _numbers(entry)[1] <= before:
+            return True
+    return False
 
 
 def _with_details(operation: Operation, entry: Entry) -> Operation:

@@ -83,7 +83,7 @@ def _dumps(prepare_cuda: Callable[[], None]) -> Iterator[Any]:
     c10d = sys.modules["torch._C._distributed_c10d"]
     with_frames = "torch._inductor.codecache" in sys.modules  # or torch would import it now, which takes many seconds
     names = ["_dump_fr_trace"]
-    if cuda_state.spare_graph_captures():
+    if cuda_state.may_query_nccl_events():
         prepare_cuda()
         names.append("_dump_nccl_trace")
     for name in names:

@@ -79,7 +79,9 @@ class Collectives:
             self._waits.setdefault((who, None), Wait(line))
         if found := _GROUP.search(body):
             rank = int(found["rank"])
-            group = _WORLD if found["name"] == _WORLD or found["id"] == "0" else found["guid"] or f"local {found['id']}"
+            # The ID counts this process's NCCL groups, so beside a default group of gloo's, 0 is a subgroup.
+            is_world = found["name"] == _WORLD or (found["guid"] or found["id"]) == "0"
+            group = _WORLD if is_world else found["guid"] or f"local {found['id']}"
             is_own_failure = "dump signal" not in body and ("watchdog" in body or "Timeout at" in body)
             if is_own_failure and (own := self._waits.get((who, rank))):
                 own.group = own.group or group

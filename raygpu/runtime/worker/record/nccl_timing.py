@@ -5,7 +5,6 @@ raygpu never turns that on: torch warns that it can hang its watchdog.
 
 from __future__ import annotations
 
-import os
 import pickle
 import sys
 import time
@@ -16,8 +15,6 @@ from raygpu.runtime.artifacts.journal.model import TIMED, TIMED_SECONDS
 from raygpu.runtime.artifacts.journal.writer import Writer
 from raygpu.runtime.placement import cuda_state
 
-_SWITCHES = ("TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING")
-
 
 class NcclTiming:
     """A chore of the keeper's. All ranks read their recorders at the same moments of the wall clock."""
@@ -27,11 +24,10 @@ class NcclTiming:
 
     def __call__(self, journal: Writer) -> None:
         period = int(time.time() // TIMED_SECONDS)
-        is_on = any(os.environ.get(name, "").lower() in ("1", "y", "yes", "t", "true") for name in _SWITCHES)
-        if period == self._period or not is_on:
+        if period == self._period or not cuda_state.is_nccl_switch_on("ENABLE_TIMING"):
             return
         self._period = period
-        if (devices := cuda_state.devices_with_memory()) and cuda_state.spare_graph_captures():
+        if (devices := cuda_state.devices_with_memory()) and cuda_state.may_query_nccl_events():
             torch = sys.modules["torch"]
             torch.cuda.set_device(devices[0])  # or querying an event would leave a context on GPU 0
             self.add(pickle.loads(torch._C._distributed_c10d._dump_nccl_trace(True, False, False)).get("entries", ()))
@@ -45,4 +41,5 @@ class NcclTiming:
                 if not (entry["retired"] or entry["is_p2p"]):
                     return
                 self._last_record = entry["record_id"]
-                self.milliseconds += 0.0 if entry["is_p2p"] else entry.get("duration_ms", 0.0)
+                is_transfer = entry["is_p2p"] or entry.get("profiling_name") == "nccl:coalesced"  # or counted already
+                self.milliseconds += 0.0 if is_transfer else entry.get("duration_ms", 0.0)
