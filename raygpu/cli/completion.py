@@ -7,7 +7,16 @@ import argparse
 import shtab
 
 from raygpu.cli import COMMANDS, build_parser
+from raygpu.runtime.config import options, results
+from raygpu.runtime.config.profilers import TOOLS
+from raygpu.runtime.config.settings import MODES
 
+_VALUES = {
+    "TOOLS": list(TOOLS),
+    "ACTION": list(options.ACTIONS),
+    "MODE": [mode for mode in MODES if mode != "shared"],
+    "PLACES": list(results.PLACES),
+}
 _PATHS = ("PATH", "DIR", "FILE", "FOLDER", "OLD", "COMMAND")
 
 
@@ -17,15 +26,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     parser = build_parser(load=list(COMMANDS))
-    _complete_paths(parser)
+    _add_values(parser)
     print(shtab.complete(parser, args.shell))
     return 0
 
 
-def _complete_paths(parser: argparse.ArgumentParser) -> None:
+def _add_values(parser: argparse.ArgumentParser) -> None:
     for action in parser._actions:
         if isinstance(action.choices, dict):
             for command in action.choices.values():
-                _complete_paths(command)
+                _add_values(command)
         elif action.metavar in _PATHS:
             vars(action)["complete"] = shtab.FILE
+        elif action.metavar in _VALUES:
+            action.choices = _VALUES[str(action.metavar)]

@@ -26,7 +26,7 @@ MOST_SECONDS, MOST_STEPS = 3600, 10_000
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    length = parser.add_mutually_exclusive_group(required=True)
+    length = parser.add_mutually_exclusive_group()  # if it were required, a mistyped flag would get no hint
     length.add_argument(
         "--seconds", metavar="N", type=_up_to(MOST_SECONDS, values.seconds), help="Record from now, for so long."
     )
@@ -52,12 +52,16 @@ def _up_to(most: int, parse: Callable[[str], float]) -> Callable[[str], float]:
                 return number
         except ValueError:
             pass
-        raise argparse.ArgumentTypeError(f"expected one number, above 0 and at most {most}, got {text!r}")
+        raise argparse.ArgumentTypeError(
+            f"expected one number (how many from now), above 0 and at most {most}, got {text!r}"
+        )
 
     return checked
 
 
 def main(args: argparse.Namespace) -> int:
+    if not (args.seconds or args.steps):
+        args.parser.error("one of the arguments --seconds --steps is required")
     config = _config(args)
     out = places.chosen(config.out, args.share)
     manifest.check_output_folder(out)

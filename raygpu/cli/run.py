@@ -61,7 +61,8 @@ def _run(args: argparse.Namespace) -> int:
     _refuse_launches_out_of_reach(command, env)
     env[_OUT] = places.chosen(settings.profile.out, settings.share)
     if not shutil.which(command[0]):
-        raise SettingError(f"run: {command[0]!r} was not found, or is not executable")
+        hint = f". Write `python {shlex.quote(command[0])}`" * command[0].endswith(".py")
+        raise SettingError(f"run: {command[0]!r} was not found, or is not executable{hint}")
     _check_output(settings, env[_OUT])
     _check_profilers(settings, env)
     env["RAYGPU_AUTO"] = "1"  # a second way in, for a launch script that replaces PYTHONPATH
@@ -93,6 +94,8 @@ def _after_job(code: int, notes: Path, out: str, settings: Settings, flags: Mapp
         collect = [sys.executable, "-m", "raygpu", "collect", "--after-run", str(notes)]
         if child.run_helper(collect, {**os.environ, **flags, "RAYGPU_DISABLE": "1"}):
             warn("the reports were not all collected. `raygpu collect` saves what is left.")
+    if not run_notes.runs(notes):
+        run_folder.note_false_start(0 if code in outcome.STOP_CODES else code)
     if code and run_notes.was_refused(notes):
         return 2
     if settings.devices != Settings().devices and not run_notes.any_job_started(notes):

@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import json
 import os
+import shlex
 import sys
 import threading
 import time
@@ -17,6 +18,7 @@ from raygpu.runtime.artifacts import places, run_folder
 from raygpu.runtime.artifacts.journal import saved
 from raygpu.runtime.artifacts.records import RunNote
 from raygpu.runtime.cluster import discovery
+from raygpu.runtime.cluster.record import outcome
 from raygpu.runtime.errors import RaygpuError, describe, say
 from raygpu.runtime.verdicts.verdict import Verdict
 from raygpu.runtime.waits import complete
@@ -70,11 +72,17 @@ def _answer(args: argparse.Namespace) -> int:
                 raise
             if not isinstance(error, discovery.NoJob):
                 say(describe(error))
-    if not (folder := folders[0] if folders else run_folder.latest()):
+    return _show(judge_run(folders[0]) if folders else _of_latest_run(), args.json)
+
+
+def _of_latest_run() -> Verdict:
+    if code := run_folder.false_start():
+        return outcome.of_false_start(code)
+    if not (folder := run_folder.latest(with_record=True)):
         raise RaygpuError("no job runs here, and none ran earlier; name a log, a folder, or - for standard input")
-    if not folders:
-        say(f"no job runs here; reading the latest run, {places.shown(folder)}")
-    return _show(judge_run(folder), args.json)
+    command = shlex.join(map(str, saved.read_run(record).command)) if (record := run_at(folder)) else ""
+    say(f"no job runs here; reading the latest run, {places.shown(folder)}{command and f' ({command:.100})'}")
+    return judge_run(folder)
 
 
 def _show(verdict: Verdict, as_json: bool) -> int:

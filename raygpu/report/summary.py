@@ -21,6 +21,7 @@ from raygpu.report.runs import Part, Sampled, apart, by_window, each_once, witho
 from raygpu.report.sources import find_sources, problem_with, rank_in_name
 from raygpu.runtime.artifacts import places
 from raygpu.runtime.artifacts.journal import saved
+from raygpu.runtime.cluster.record import hang_files
 from raygpu.runtime.errors import RaygpuError
 from raygpu.runtime.wording import printable
 
@@ -99,6 +100,8 @@ def summarise(folder: Path, progress: Callable[[int, int], None] = lambda done, 
     parts, copies = without_copies(parts)
     parts, earlier = apart(parts, run.began / 1e3 if run else 0.0)
     summary = Summary(folder, groups_of(parts), memory, problems + copies + earlier, run, stacks=stacks)
+    if run and run.state != "finished" and ((hung := hang_files.still_stands(runs[-1])) or run.state == "failed"):
+        summary.notes.append(f"This run {'hung' if hung else 'failed'}. Give its folder to `raygpu why`.")
     if len(runs) > 1:
         summary.notes.append(
             f"This is the latest of {len(runs)} runs in the folder. The one before is {places.shown(runs[-2])}."

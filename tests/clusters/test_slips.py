@@ -59,6 +59,7 @@ def test_none_of_raygpus_own_variables_is_a_slip():
         ("run --profle torch -- true", "'--profile'"),
         ("run --hang_after=5 -- true", "'--hang-after'"),
         ("report --agianst old", "'--against'"),
+        ("profile --second 3", "'--seconds'"),
         ("doctro", "'doctor'"),
     ],
 )
@@ -112,6 +113,14 @@ def test_a_bad_file_is_refused_by_its_cause(content, message):
         read_settings({}, file=file.find({file.VARIABLE: "own.toml"}))
 
 
+@pytest.mark.parametrize(
+    ("variable", "value", "hint"), [("ON_HANG", "echo x", "goes in --notify"), ("RANKS", "0:2", "a range such as 4-7")]
+)
+def test_a_natural_guess_is_pointed_to_the_right_form(variable, value, hint):
+    with pytest.raises(SettingError, match=hint):
+        read_settings({f"RAYGPU_{variable}": value})
+
+
 def test_a_broken_project_file_that_does_not_name_raygpu_stops_nothing():
     Path("pyproject.toml").write_text("[project")
     assert not file.find({})
@@ -153,3 +162,4 @@ def test_bash_completes_commands_and_flags(sandbox):
 
     assert completed("doc") == ["doctor"]
     assert completed("run", "--ha") == ["--hang-after"]
+    assert completed("run", "--profile", "t") == ["torch"]

@@ -201,3 +201,27 @@ def test_bad_usage_is_refused_before_any_job_is_looked_for(capsys, options, said
     except SystemExit as error:
         code = error.code
     assert code == 2 and said in capsys.readouterr().err
+
+
+@pytest.mark.ray
+def test_a_rank_that_came_after_the_constructor_can_be_chosen(sandbox):
+    script = """
+        import os, time, ray
+
+        @ray.remote
+        class Learner:
+            def fit(self):
+                os.environ["RANK"] = "3"
+                time.sleep(2)
+                emit("stuck")
+                time.sleep(600)
+
+        ray.init(include_dashboard=False)
+        learner = Learner.remote()
+        learner.fit.remote()
+        time.sleep(600)
+    """
+    job = sandbox.start([*RAYGPU, "run", "--", sys.executable, sandbox.script(script)])
+    wait_until(lambda: '"stuck"' in job.result().stdout)
+    assert profile(sandbox, "out", "--seconds", "0.5", "--profile", "stacks", "--ranks", "3").wait().code == 0
+    assert [line["rank"] for line in traces.manifest(sandbox.cwd / "out")] == [3]

@@ -12,6 +12,7 @@ from raygpu.runtime.cluster.record import outcome
 from raygpu.runtime.config.profile_config import ProfileConfig
 from raygpu.runtime.config.settings import Settings
 from raygpu.runtime.node import finishing, journals
+from tests.harness import RAYGPU
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +56,27 @@ def test_the_latest_run_is_this_folders_else_the_users(tmp_path, monkeypatch):
     ended(tmp_path / "another project's", 3, is_default=False)
     monkeypatch.chdir(tmp_path)
     assert run_folder.latest() == default
+
+
+def test_a_profile_of_a_run_is_the_latest_only_while_the_run_goes_on_and_never_for_why(tmp_path):
+    run, profile = (tmp_path / run_folder.PARENT / name for name in ("run", "profile"))
+    manifest.update(run, [])
+    saved.update_run(record := run / saved.FOLDER / "1", began=1)
+    manifest.update(profile, [])
+    assert (run_folder.latest(), run_folder.latest(with_record=True)) == (profile, run)
+    outcome.conclude(record, 1)
+    assert run_folder.latest() == run
+
+
+def test_why_does_not_answer_for_a_false_start_with_the_run_before(sandbox, monkeypatch):
+    monkeypatch.chdir(sandbox.cwd)
+    ended(sandbox.cwd / run_folder.PARENT / "good", 1, command=["python", "train.py"])
+    assert sandbox.run([*RAYGPU, "run", "--", "sh", "-c", "exit 3"]).code == 3
+    answer = sandbox.run([*RAYGPU, "why"])
+    assert answer.code == 1 and answer.stdout.startswith("FAIL  The command ended with code 3"), answer
+    sandbox.run([*RAYGPU, "run", "--", "true"])
+    answer = sandbox.run([*RAYGPU, "why"])
+    assert answer.code == 0 and "good (python train.py)" in answer.stderr, answer
 
 
 def test_a_node_keeps_a_bounded_number_of_dead_journals(tmp_path):

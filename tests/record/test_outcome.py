@@ -4,13 +4,14 @@ import time
 
 import pytest
 
+from raygpu.report import summarise
 from raygpu.runtime.artifacts import run_folder
 from raygpu.runtime.artifacts.journal import saved
 from raygpu.runtime.artifacts.journal.model import Journal, Raised, Span, Who
 from raygpu.runtime.cluster.record import hang_files, outcome
 from raygpu.runtime.config.settings import Settings
 from raygpu.runtime.verdicts.evidence import Evidence
-from raygpu.runtime.verdicts.verdict import Verdict
+from raygpu.runtime.verdicts.verdict import Party, Verdict
 
 DRIVER = """
     import atexit, contextlib, os, sys, types
@@ -67,3 +68,15 @@ def test_a_hang_is_the_cause_unless_the_stuck_call_ended_well_before_the_failure
     (tmp_path / f"node{saved.SUFFIX}").write_bytes(saved.with_clock(saved.packed([worker])))
     outcome.conclude(tmp_path, 1, error)
     assert outcome.of_folder(tmp_path).cause == ("rank-absent" if is_hang else "exception")
+
+
+def test_a_hang_keeps_its_caller_tells_of_the_death_that_followed_and_shows_in_the_report(tmp_path):
+    stuck = Party(1, "Trainer", where="load (data.py:3)", called_from="train (job.py:9)")
+    saved.update_run(tmp_path := tmp_path / saved.FOLDER / "1", began=1)
+    hang_files.save_verdict(tmp_path, Verdict("hung", "rank-absent", "Stuck.", [stuck]), Evidence(()))
+    driver = Journal(Who("driver"), 0, time.time_ns(), "open")
+    (tmp_path / f"node{saved.SUFFIX}").write_bytes(saved.with_clock(saved.packed([driver])))
+    outcome.conclude(tmp_path, -11)
+    verdict = outcome.of_folder(tmp_path)
+    assert (verdict.cause, verdict.culprits) == ("rank-absent", [stuck]) and "SIGSEGV" in verdict.evidence[-1]
+    assert summarise(tmp_path).notes[0].startswith("This run hung.")

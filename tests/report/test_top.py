@@ -59,3 +59,10 @@ def test_a_thousand_workers_fit_one_screen_with_the_odd_ones_first(width):
     assert len(view["workers"]) == 1025 and len(lines) <= 16 and max(map(len, lines)) <= width
     rows = [line.split() for line in lines if line.startswith("Trainer")]
     assert [row[1] for row in rows] == ["1", "1023", "0,"] and "SILENT" in rows[1]
+
+
+@pytest.mark.parametrize(("quiet", "is_told"), [(2_000, False), (40_000, True)])
+def test_a_job_that_stands_still_says_so(quiet, is_told):
+    journals = [dataclasses.replace(one, progressed=ns(NOW - quiet)) for one in in_step_seven(3)]
+    lines = drawn(snapshot(journals, ns(NOW) / 1e3), 120, 24)
+    assert ("No call or collective has ended for 40.0s. `raygpu why` looks into it." in lines) == is_told

@@ -18,10 +18,14 @@ Worker = dict[str, Any]
 _HEADS = ("role", "rank", "host", "GPU", "doing", "for", "step", "busy", "GiB", "late by")
 _TROUBLE = ("dead", "silent")
 _MOST_SINGLED_OUT = 8
+_LONG_QUIET_SECONDS, _USUAL_SECONDS = 5, 20  # the latter for a job whose steps are not known
 
 
 def screen(snapshot: dict[str, Any], width: int, height: int) -> Group:
     lines = [(_headline(snapshot), "bold")]
+    usual = snapshot["iteration"]["median_ms"] / 1e3 if snapshot["iteration"] else _USUAL_SECONDS
+    if (quiet := snapshot["quiet_seconds"] or 0) > max(_LONG_QUIET_SECONDS, 3 * usual):
+        lines.append((f"No call or collective has ended for {_seconds(quiet)}. `raygpu why` looks into it.", "yellow"))
     for finding in [finding for finding in snapshot["stragglers"] if finding["late_ranks"]][:2]:
         lines += [(finding["summary"], STYLES[finding["status"]]), (finding["evidence"], "")]
     lines += [(note, "yellow") for note in snapshot.get("notes", [])[:3]]

@@ -45,10 +45,17 @@ def snapshot(journals: Iterable[Journal], now: float) -> dict[str, Any]:
         }
         if laps
         else None,
+        "quiet_seconds": _quiet_seconds(given, now),
         "slowest_rank": slowest.who.rank if slowest else None,
         "slowest_role": slowest.who.role if slowest else None,
         "stragglers": [finding.as_json() for finding in analysis.findings],
     }
+
+
+def _quiet_seconds(journals: list[Journal], now: float) -> float | None:
+    """Since a call ended or a collective was entered, anywhere."""
+    latest = max((one.progressed for one in journals if not one.who.keeps_books), default=0)
+    return round(max(0.0, now - latest / 1e3) / 1e6, 1) if latest else None
 
 
 def _latest(late: dict[int, float]) -> float | None:

@@ -48,7 +48,7 @@ def retire(out: Path) -> None:
         if _holds_only_a_record(out):
             (out / _SPARE).write_text(str(out.resolve()))  # so a folder that was renamed or copied is safe
         spare = [path.parent for path in out.parent.glob(f"*/{_SPARE}") if _is_spare(path.parent)]
-        for folder in sorted(spare, key=_began)[:-KEPT]:
+        for folder in sorted(spare, key=_last_active)[:-KEPT]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -58,24 +58,40 @@ def remember(out: Path) -> None:
         write_json(make_folder(_pointer().parent) / _pointer().name, {"out": str(out), "from": os.getcwd()})
 
 
-def latest() -> Path | None:
+def note_false_start(code: int) -> None:
+    """After a command that left no record. `why` must not answer for it with the run before."""
+    with contextlib.suppress(OSError, RuntimeError, TypeError):
+        if code != false_start():
+            earlier = read_json(_pointer()) or {}
+            write_json(make_folder(_pointer().parent) / _pointer().name, earlier | {"failed": {os.getcwd(): code}})
+
+
+def false_start() -> int:
+    """The exit code, if the user's latest command failed in this folder before any driver had connected. Else 0."""
+    with contextlib.suppress(OSError, RuntimeError, KeyError, TypeError, ValueError):
+        return int(read_json(_pointer())["failed"][os.getcwd()])
+    return 0
+
+
+def latest(with_record: bool = False) -> Path | None:
     """The folder of the latest run started in the working folder, else of the user's latest on this machine."""
     found = [path.parent for path in Path(PARENT).absolute().glob("*/manifest.json")]
     with contextlib.suppress(OSError, RuntimeError, KeyError, TypeError):
         last = read_json(_pointer())
         if Path(last["out"], "manifest.json").exists() and (last["from"] == os.getcwd() or not found):
             found.append(Path(last["out"]))
-    return max(found, key=_began, default=None)
+    return max(found, key=lambda out: (with_record and bool(saved.runs(out)), _last_active(out)), default=None)
 
 
 def _pointer() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "raygpu", "latest-run.json")
 
 
-def _began(out: Path) -> int:
+def _last_active(out: Path) -> int:
+    """So a run that has ended is later than the profiles that were taken of it."""
     with contextlib.suppress(OSError):
-        runs = saved.runs(out)
-        return saved.read_run(runs[-1]).began if runs else (out / "manifest.json").stat().st_mtime_ns
+        run = saved.read_run(runs[-1]) if (runs := saved.runs(out)) else None
+        return (run.ended or run.began) if run else (out / "manifest.json").stat().st_mtime_ns
     return 0
 
 

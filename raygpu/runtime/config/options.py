@@ -14,6 +14,7 @@ from raygpu.runtime.errors import SettingError, describe
 
 T = TypeVar("T")
 ALL_RANKS = "PROFILE_RANKS_ALL"
+ACTIONS = ("report", "stop")
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ def read_settings(environ: Mapping[str, str], from_flags: Collection[str] = (), 
         devices = _devices(text.pop(DEVICES.field, "keep"))
         timeout = _parsed(TIMEOUT, values.seconds, text)
         hang_after = _parsed(HANG_AFTER, _seconds_or_off, text)
-        on_hang = _parsed(ON_HANG, values.one_of("report", "stop"), text)
+        on_hang = _parsed(ON_HANG, _action, text)
         if hang_after is None and on_hang == "stop":
             raise BadField((HANG_AFTER.field, ON_HANG.field), "with the watch off, no hang can be stopped")
         share = _parsed(SHARE, values.switch, text)
@@ -195,8 +196,15 @@ def _parsed(option: Option, parse: Callable[[Any], T], text: dict[str, str]) -> 
         raise BadField((option.field,), str(error)) from None
 
 
+def _action(text: str) -> str:
+    try:
+        return values.one_of(*ACTIONS)(text)
+    except ValueError as error:
+        raise ValueError(f"{error} A command to run goes in --notify.") from None
+
+
 def _seconds_or_off(text: str | float) -> float | None:
     try:
-        return None if str(text).strip().lower() == "off" else values.seconds(text)
+        return None if str(text).strip().lower() in ("off", "false") else values.seconds(text)
     except ValueError as error:
         raise ValueError(str(error).replace("expected", "expected off or")) from None

@@ -104,8 +104,9 @@ def ranks(value: Any) -> tuple[int, ...]:
 
 
 def _run_of_ranks(item: Any) -> range:
-    ends = re.fullmatch(r"(\d+)\s*-\s*(\d+)", str(item))
-    first, last = map(count, ends.groups() if ends else (item, item))
+    if not (ends := re.fullmatch(r"\s*([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?\s*", str(item))):
+        raise ValueError(f"expected a whole number from 0 up, or a range such as 4-7, got {item!r}")
+    first, last = int(ends[1]), int(ends[2] or ends[1])
     if last < first:
         raise ValueError(f"{item!r} holds no rank. Write {last}-{first}")
     return range(first, last + 1)
@@ -133,7 +134,7 @@ def _window(item: Any) -> tuple[int, int, bool]:
     except ValueError:
         numbers = []
     if len(numbers) not in (1, 2):
-        raise ValueError(f"{item!r} is not a step or a range. Write 3:5 for steps 3 and 4, or a list: 3,7,10:")
+        raise ValueError(f"{item!r} is not a step or a range. Write 3:5 for steps 3 and 4, 10: for all from 10, or 3,7")
     start, end = numbers[0], numbers[-1] + (len(numbers) == 1)
     if start == 0:
         raise ValueError(f"steps are counted from 1, got {item!r}")

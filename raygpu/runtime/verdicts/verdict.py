@@ -86,7 +86,7 @@ class Verdict:
     def from_json(cls, document: Mapping[str, Any]) -> Verdict:
         """Raises KeyError, TypeError or AttributeError if `to_json` did not write it."""
         culprits, victims = (
-            [Party(**{name: party.get(name) for name in (*_IDENTITY, "doing")}) for party in document[side]]
+            [Party(**{name: party.get(name) for name in vars(Party())}) for party in document[side]]
             for side in ("culprits", "victims")
         )
         state, cause, summary = document["state"], document["cause"], document["summary"]

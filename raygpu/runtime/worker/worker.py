@@ -51,7 +51,7 @@ class Worker:
         if self._group:
             self._job = dataclasses.replace(Job.from_json(self._group["job"]), nosets=own_job.nosets)
         self._opening = threading.RLock()
-        keeper.chores.append(self._open_for_long_tasks)
+        keeper.chores.append(self._keep_findable)
         ranks.claim(any_rank=True)
         gpu_queue.watch_captures()
         launch = nsys_launch.adopt()
@@ -69,10 +69,12 @@ class Worker:
                     held_gil.prepare(own.home)
             return own
 
-    def _open_for_long_tasks(self, journal: Writer) -> None:
+    def _keep_findable(self, journal: Writer) -> None:
         """A short task should not pay for a control thread, but the watch must be able to look into a long one."""
         if journal.is_busy():
             self.endpoint()
+        if this_process.endpoint and journal.who.rank is not None:  # it may have come with a later call
+            this_process.endpoint.rank()
 
     def _open_endpoint(self) -> Endpoint:
         return Endpoint(

@@ -27,7 +27,8 @@ def save_verdict(folder: Path, verdict: Verdict, evidence: Evidence) -> Verdict:
         stream.write("\n\n".join([str(verdict), *_stacks(evidence), *scrubbed(list(evidence.ras))]).encode() + b"\n")
     if any(process.threads for process in evidence.processes):
         verdict = dataclasses.replace(verdict, fix=f"{verdict.fix} All stacks: {places.shown(folder / TEXT)}")
-    write_json(folder / _VERDICT, verdict.to_json() | {"at": time.time_ns()})
+    in_full = scrubbed(to_json(verdict.culprits))
+    write_json(folder / _VERDICT, verdict.to_json() | {"culprits": in_full, "at": time.time_ns()})
     return verdict
 
 
@@ -40,11 +41,16 @@ def mark_ended(folder: Path) -> None:
     write_json(folder / _ENDED, read_json(folder / _VERDICT))
 
 
-def standing_verdict(folder: Path) -> Verdict | None:
-    """Of a hang that the job did not get over."""
+def still_stands(folder: Path) -> bool:
+    """Whether there was a hang that the job did not get over."""
     path, ended = folder / _VERDICT, read_json(folder / _ENDED)
-    if not path.exists() or (ended and ended == read_json(path)):
+    return path.exists() and not (ended and ended == read_json(path))
+
+
+def standing_verdict(folder: Path) -> Verdict | None:
+    if not still_stands(folder):
         return None
+    path = folder / _VERDICT
     try:
         verdict = Verdict.from_json(read_json(path))
         str(verdict)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
+import shlex
 import signal
 import time
 from pathlib import Path
@@ -42,13 +43,17 @@ def conclude(folder: Path, code: int | None, error: Raised | None = None, was_st
 def close(runs: list[Path], code: int, settings: Settings, out: Path) -> None:
     """After a command, which may have run several drivers. Its code is the last one's, unless that is still running."""
     if not runs and code and code not in STOP_CODES:
-        summary = f"The command ended with code {code}, and no driver of it had connected to Ray."
-        results.notify(settings, Verdict("failed", "unknown", summary, fix="Give `raygpu why` its log."), out)
+        results.notify(settings, of_false_start(code), out)
     for folder in runs[-1:]:
         if not processes.is_alive(saved.read_run(folder).driver):
             if code or saved.read_run(folder).exit_code is None:  # a script may hide its driver's failure
                 conclude(folder, code)
             announce(folder, settings, is_default=not settings.profile.out and folder.parent.parent == out)
+
+
+def of_false_start(code: int) -> Verdict:
+    summary = f"The command ended with code {code}, and no driver of it had connected to Ray."
+    return Verdict("failed", "unknown", summary, fix="Give `raygpu why` its log.")
 
 
 def of_folder(folder: Path) -> Verdict:
@@ -58,7 +63,9 @@ def of_folder(folder: Path) -> Verdict:
         if run.state != "failed":
             return hang
         if not _got_over(hang, folder, run):
-            return dataclasses.replace(hang, state="failed")  # the failure only followed
+            then = first_failure.judge(run, saved.load(folder))
+            seen = [f"In the end: {then.summary}"] * (then.cause in ("crash", "host-oom") and then.cause != hang.cause)
+            return dataclasses.replace(hang, state="failed", evidence=[*hang.evidence, *seen])
     if run.state == "running" and run.host == os.uname().nodename and not processes.is_alive(run.driver):
         left = filter(None, (reader.read(home) for home, _ in journals.of_job(run.session_dir, "*", run.job_id)))
         return first_failure.judge(dataclasses.replace(run, state="failed"), [*saved.load(folder), *left])
@@ -91,7 +98,7 @@ def announce(folder: Path, settings: Settings, is_default: bool) -> None:
     if verdict and (verdict.cause != "unknown" or verdict.victims):
         with harmless("save the verdict"), replacing(folder / VERDICT_FILE) as stream:
             stream.write(f"{verdict}\n".encode())
-        say(f"the job failed. Its record is in {places.shown(out)}, where `raygpu why` says this again:\n{verdict}")
+        say(f"the job failed. `raygpu why {shlex.quote(places.shown(out))}` says this again:\n{verdict}")
     elif is_default and not run.profiled:
         say(f"the run's record is in {out}")
         if (run.state, run.exit_code) == ("finished", 0) and not settings.log_to:
