@@ -15,7 +15,7 @@ from raygpu.runtime.artifacts import manifest, places
 from raygpu.runtime.cluster import collection, job, registry, rendezvous
 from raygpu.runtime.cluster.job import Job
 from raygpu.runtime.config.profile_config import ProfileConfig
-from raygpu.runtime.config.settings import EnvPolicy, Settings
+from raygpu.runtime.config.settings import KEEP, EnvPolicy, Settings
 from raygpu.runtime.errors import RaygpuError, SettingError, harmless, say
 from raygpu.runtime.waits import complete
 from raygpu.runtime.worker.process import this_process
@@ -138,7 +138,8 @@ class WorkerGroup:
         if group is None or not ray.is_initialized() or (workers and ray_internals.is_from_earlier_session(workers[0])):
             return
         if not ((whole := this_process.job) and whole.job_wide and whole.out == self._job.out):
-            with harmless("collect the group's reports"), this_process.live_delivery.paused():
+            live = this_process.live_delivery
+            with harmless("collect the group's reports"), live.paused() if live else contextlib.nullcontext():
                 members, client = registry.ended_by(group.id.hex()), this_process.client
                 complete(collection.collect(client.by_node(members), client.seconds, ending=members))
                 registry.strike(members)
@@ -159,7 +160,7 @@ class WorkerGroup:
             manifest.check_output_folder(out)
             say(f"profiling {self.name}: {profile.describe()}")
         if policy is None:
-            policy = EnvPolicy("auto") if whole.settings.devices == Settings().devices else whole.settings.devices
+            policy = EnvPolicy("auto") if whole.settings.devices == KEEP else whole.settings.devices
         settings = dataclasses.replace(whole.settings, devices=policy, export_noset=True, profile=profile)
         return dataclasses.replace(whole, settings=settings, out=out)
 

@@ -18,7 +18,7 @@ from raygpu.cli import child, run_options
 from raygpu.runtime.artifacts import manifest, places, run_folder, run_notes
 from raygpu.runtime.cluster.record import outcome
 from raygpu.runtime.config import file, options, results, slips
-from raygpu.runtime.config.settings import Settings, is_on
+from raygpu.runtime.config.settings import KEEP, Settings, is_on
 from raygpu.runtime.errors import SettingError, harmless, warn
 from raygpu.runtime.profiling.nsys import args as nsys_args, leftovers, tool as nsys_tool
 from raygpu.runtime.waits import Patience, complete, run_command
@@ -98,7 +98,7 @@ def _after_job(code: int, notes: Path, out: str, settings: Settings, flags: Mapp
         run_folder.note_false_start(0 if code in outcome.STOP_CODES else code)
     if code and run_notes.was_refused(notes):
         return 2
-    if settings.devices != Settings().devices and not run_notes.any_job_started(notes):
+    if settings.devices != KEEP and not run_notes.any_job_started(notes):
         warn(f"devices={settings.devices.modes} was not applied: no process that raygpu reached connected to Ray")
     with harmless("write the manifest"):  # on a full disk, that is why there is none
         if settings.profile.tools and manifest.read(places.folder(out)) == manifest.Manifest(()):

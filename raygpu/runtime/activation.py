@@ -13,12 +13,12 @@ from typing import Any
 from raygpu.runtime import hooks, log, patches, ray_internals
 from raygpu.runtime.artifacts import manifest, places, run_notes
 from raygpu.runtime.cluster.job import Job
-from raygpu.runtime.config import file, options, slips
-from raygpu.runtime.config.settings import Settings, is_on
+from raygpu.runtime.config import file, options
+from raygpu.runtime.config.settings import KEEP, Settings, is_on
 from raygpu.runtime.errors import RaygpuError, SettingError, Unsupported, describe, harmless, warn
 from raygpu.runtime.patches import ray_exit, ray_launch, ray_waits, ray_worker
 from raygpu.runtime.placement import policy, seat
-from raygpu.runtime.worker import ranks, standalone, worker
+from raygpu.runtime.worker import ranks, worker
 from raygpu.runtime.worker.process import this_process
 from raygpu.runtime.worker.record import driver
 
@@ -40,6 +40,9 @@ def activate() -> None:
     """
     if is_disabled() or this_process.worker or (this_process.job and this_process.job.job_wide):
         return
+    from raygpu.runtime.config import slips  # not above, as every worker loads this module
+    from raygpu.runtime.worker import standalone
+
     settings = settings_here()
     if not (run_notes.is_under_run() or ranks.rank()):
         for slip in slips.found_in(os.environ, settings.profile):
@@ -75,7 +78,7 @@ def deactivate() -> None:
     policy.framework_rules.clear()
     ray_launch.users_nsys_flags.clear()
     this_process.join(None)
-    this_process.live_delivery.stop()
+    this_process.stop_delivery()
 
 
 def enter_worker(plain_job: dict[str, Any], users_hook: str | None) -> None:
@@ -97,11 +100,11 @@ def enter_worker(plain_job: dict[str, Any], users_hook: str | None) -> None:
 @contextlib.contextmanager
 def _needed_for_devices(action: str, modes: str) -> Iterator[None]:
     """A fault here is a warning, unless the worker would then go without the device mode that was asked for."""
-    with harmless(action) if modes == Settings().devices.modes else contextlib.nullcontext():
+    with harmless(action) if modes == KEEP.modes else contextlib.nullcontext():
         try:
             yield
         except Exception as error:
-            if isinstance(error, SettingError) or modes == Settings().devices.modes:
+            if isinstance(error, SettingError) or modes == KEEP.modes:
                 raise
             raise SettingError(f"devices={modes} cannot be given: could not {action}: {describe(error)}") from error
 
@@ -180,7 +183,7 @@ def _refuse_ray_client() -> None:
 def _refuse_if_unable() -> None:
     assert this_process.job is not None
     settings = this_process.job.settings
-    asked = f"devices={settings.devices.modes}" if settings.devices != Settings().devices else None
+    asked = f"devices={settings.devices.modes}" if settings.devices != KEEP else None
     if _stood_down and (asked or settings.profile.tools):
         asked = asked or f"profile={','.join(settings.profile.tools)}"
         raise SettingError(f"{asked} cannot be given: {_stood_down}. Upgrade raygpu, or set RAYGPU_DISABLE=1.")

@@ -48,10 +48,7 @@ def wrap(
 
     if isinstance(owner, ModuleType):  # pickled by name, a wrapper leaves its state, which may hold locks, behind
         wrapper.__module__, wrapper.__qualname__ = owner.__name__, attribute
-    owners = [owner]
-    if aliases:
-        modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
-        owners += [module for module in modules if vars(module).get(attribute) is original]
+    owners = [owner, *importers_of(attribute, original)] if aliases else [owner]
     for holder in owners:
         setattr(holder, attribute, wrapper)
 
@@ -63,6 +60,11 @@ def wrap(
 
     on_undo(undo)
     return undo
+
+
+def importers_of(name: str, function: object) -> list[ModuleType]:
+    """The modules that have run `from ... import name`."""
+    return [one for one in list(sys.modules.values()) if type(one) is ModuleType and one.__dict__.get(name) is function]
 
 
 def on_undo(step: Callable[[], None]) -> None:

@@ -10,8 +10,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from raygpu.runtime.errors import Unsupported
 
@@ -336,8 +335,7 @@ def autoscaler_status() -> tuple[Any, bytes | None]:
     return status, client.internal_kv_get(b"__autoscaling_status", None, _KV_SECONDS)
 
 
-@dataclass(frozen=True)
-class ActorTies:
+class ActorTies(NamedTuple):
     owner_worker: str | None  # None for a detached actor
     placement_group: str | None
     restarted: bool

@@ -32,7 +32,7 @@ def shipped(target: str, *args: Any, packages: tuple[str, ...] = ()) -> Callable
 
         if not any(getattr(finder, "archive", None) == archive for finder in sys.meta_path):
             # Bytecode is safe to move, as Ray demands one Python minor version for the whole cluster.
-            modules = marshal.loads(zlib.decompress(archive))
+            modules = marshal.loads(archive)
 
             def is_as_shipped(folder: str) -> bool:
                 try:
@@ -70,7 +70,7 @@ def shipped(target: str, *args: Any, packages: tuple[str, ...] = ()) -> Callable
                     exec(self.get_code(module.__name__), module.__dict__)
 
                 def get_code(self, name: str) -> Any:
-                    return marshal.loads(modules[name][1])
+                    return marshal.loads(zlib.decompress(modules[name][1]))
 
             ShippedModules.archive = archive
             ShippedModules.modules = modules  # type: ignore[attr-defined]
@@ -89,7 +89,7 @@ def _archive(packages: tuple[str, ...]) -> bytes:
         if hasattr(finder, "archive") and set(packages) <= set(finder.modules):  # type: ignore[attr-defined]
             return bytes(finder.archive)
     names = ["raygpu", *(name for package in packages for name in _walk(package))]
-    return zlib.compress(marshal.dumps({name: _compiled(name) for name in names}), 1)
+    return marshal.dumps({name: _compiled(name) for name in names})
 
 
 def _spec(name: str) -> Any:
@@ -120,4 +120,5 @@ def _compiled(name: str) -> tuple[bool, bytes, str, int]:
     if name.partition(".")[0] == "raygpu":
         file = os.path.relpath(spec.origin, os.path.dirname(os.path.dirname(__file__)))
         checksum = zlib.crc32(spec.loader.get_data(spec.origin))
-    return spec.submodule_search_locations is not None, marshal.dumps(spec.loader.get_code(name)), file, checksum
+    code = zlib.compress(marshal.dumps(spec.loader.get_code(name)), 1)  # each by itself: a worker needs half of them
+    return spec.submodule_search_locations is not None, code, file, checksum

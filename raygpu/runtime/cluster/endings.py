@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from raygpu.runtime import ray_internals
 from raygpu.runtime.artifacts.records import WorkerRecord
-from raygpu.runtime.cluster import collection, registry
+from raygpu.runtime.cluster import registry
 from raygpu.runtime.cluster.client import Client
 from raygpu.runtime.errors import harmless
 from raygpu.runtime.waits import Background, Wait, complete, together
@@ -60,6 +60,8 @@ class Endings:
         self.doomed.clear()
 
     def _finish(self, workers: list[WorkerRecord]) -> Wait[object]:
+        from raygpu.runtime.cluster import collection  # most workers end no others
+
         return collection.finish(self._client.by_node(workers), self._client.seconds, ending=workers)
 
     def _finish_then(self, workers: list[WorkerRecord], end: Callable[[], object], ids: list[str]) -> Wait[None]:

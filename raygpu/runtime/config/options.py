@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from raygpu.runtime.config import results, values
 from raygpu.runtime.config.profile_config import BadField, ProfileConfig
@@ -17,8 +16,7 @@ ALL_RANKS = "PROFILE_RANKS_ALL"
 ACTIONS = ("report", "stop")
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     flag: str
     metavar: str  # empty for a switch, whose flag stands for 1 and whose `--no-` form stands for 0
     help: str

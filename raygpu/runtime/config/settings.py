@@ -58,9 +58,12 @@ class EnvPolicy:
         return rules
 
 
+KEEP = EnvPolicy("keep")
+
+
 @dataclass(frozen=True)
 class Settings:
-    devices: EnvPolicy = field(default_factory=lambda: EnvPolicy("keep"))
+    devices: EnvPolicy = KEEP
     export_noset: bool = False  # unmasked workers also get NOSET=1 in their environment
     profile: ProfileConfig = field(default_factory=ProfileConfig)
     shutdown_timeout: float = 60.0  # seconds without visible progress

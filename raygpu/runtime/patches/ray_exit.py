@@ -12,8 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from raygpu.runtime import hooks, ray_internals
-from raygpu.runtime.artifacts import places, run_notes
-from raygpu.runtime.errors import RaygpuError, SettingError, harmless, say_once
+from raygpu.runtime.errors import RaygpuError, harmless, say_once
 from raygpu.runtime.patches.ray_waits import noting_submission
 from raygpu.runtime.waits import complete
 from raygpu.runtime.worker import sigterm
@@ -81,7 +80,12 @@ def _disconnecting(state: _Exit, disconnect: Any) -> Any:
             _let_go_of_the_import_lock()
         try:
             with harmless("shut down in order; `raygpu collect` saves what is left"):
-                this_process.finish_alone() if ray_internals.is_worker() else _finish_driver()
+                if ray_internals.is_worker():
+                    this_process.finish_alone()
+                else:
+                    from raygpu.runtime.worker import driving
+
+                    driving.finish()
         except KeyboardInterrupt:
             if not state.interpreter_is_exiting():
                 raise
@@ -105,34 +109,6 @@ def shut_down_after_rays_handler() -> None:
     if ray_internals.is_connected() and not ray_internals.is_worker():
         with contextlib.suppress(KeyboardInterrupt):
             sys.modules["ray"].shutdown()
-
-
-def start_watch() -> None:
-    """In a driver that has connected."""
-    from raygpu.runtime.cluster.record import outcome
-    from raygpu.runtime.watch.watch import STOPPED, Watch
-
-    def stop_job() -> None:
-        assert job is not None
-        _finish_driver()
-        outcome.conclude(job.run_folder, STOPPED, was_stopped=True)
-        if not run_notes.is_under_run():
-            outcome.announce(job.run_folder, job.settings, is_default=False)
-            complete(places.publish(job.out))
-
-    if (job := this_process.job) and job.settings.hang_after:
-        if this_process.watch:
-            this_process.watch.dismiss()
-        this_process.watch = Watch(job.settings, job.run_folder, stop_job)
-
-
-def _finish_driver() -> None:
-    if watch := this_process.watch:
-        watch.dismiss()
-    error = getattr(sys, "last_value", None)
-    if error and (isinstance(error, SettingError) or "errors.SettingError: raygpu" in str(error)):
-        run_notes.job_refused()
-    this_process.finish_job()
 
 
 def _connecting(state: _Exit, connect: Any) -> Any:

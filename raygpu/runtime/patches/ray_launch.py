@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 import json
 import os
@@ -12,26 +11,22 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from raygpu.runtime import hooks, ray_internals
-from raygpu.runtime.artifacts import manifest, places, run_notes
-from raygpu.runtime.cluster import discovery, job, registry, unmatched
+from raygpu.runtime.artifacts import places
+from raygpu.runtime.cluster import job, registry
 from raygpu.runtime.cluster.client import HELPER_CLASS
-from raygpu.runtime.cluster.delivery.live import LiveDelivery
 from raygpu.runtime.cluster.job import Job
 from raygpu.runtime.cluster.rendezvous import GROUP_VARIABLE
 from raygpu.runtime.config import frameworks
 from raygpu.runtime.config.patterns import matches
 from raygpu.runtime.config.profile_config import ProfileConfig
-from raygpu.runtime.config.settings import is_on
-from raygpu.runtime.errors import SettingError, harmless, say
-from raygpu.runtime.patches import ray_exit, ray_waits
-from raygpu.runtime.placement.mask import NOSETS
+from raygpu.runtime.errors import SettingError, harmless
+from raygpu.runtime.patches import ray_waits
 from raygpu.runtime.profiling.nsys import args as nsys_args, launch as nsys_launch
 from raygpu.runtime.ray_internals import NSIGHT_KEYS, SETUP_HOOK_VARIABLE
 from raygpu.runtime.shipping import shipped
 from raygpu.runtime.waits import complete
-from raygpu.runtime.worker import ranks, sigterm, standalone
+from raygpu.runtime.worker import ranks, sigterm
 from raygpu.runtime.worker.process import this_process
-from raygpu.runtime.worker.record import driver
 
 SEAMS = ("connect", "upload_hook", "create_actor", "submit_task", "show_runtime_env")
 _NSIGHT_VARIABLE = "RAYGPU_NSIGHT"  # Ray's `nsight` option, in a form that children inherit and Ray ignores
@@ -88,41 +83,11 @@ def join_running_job() -> None:
     global _connection
     _connection = _Connection()
     if not ray_internals.is_worker():
+        from raygpu.runtime.worker import driving
+
         sigterm.take_over_from_ray()
-        _begin_job(_connection.inherited_variables())
-        _leave_note(_connection.inherited_variables())
-
-
-def _begin_job(variables: Mapping[str, str]) -> None:
-    assert this_process.job is not None
-    standalone.finish(keep_reports=False)  # a driver is never profiled, even where the cluster gives it a RANK
-    # Ray itself sets NOSET in the entry point of a submitted job, for the driver alone.
-    exported = {**({} if ray_internals.is_submitted_job() else os.environ), **variables}
-    current = dataclasses.replace(this_process.job, nosets=tuple(name for name in NOSETS if is_on(exported.get(name))))
-    this_process.join(current)
-    if current.job_wide and current.needs_its_output:
-        manifest.check_output_folder(current.out)
-    if current.job_wide and current.settings.profile.tools:
-        say(f"profiling {current.settings.profile.describe()}")
-
-
-def _leave_note(variables: Mapping[str, str]) -> None:
-    assert this_process.job is not None
-    if this_process.job.job_wide:
-        with harmless("begin the run's record"):
-            driver.begin(this_process.job, variables)
-        with harmless("start the watch for hangs"):
-            ray_exit.start_watch()
-    note = run_notes.job_started(
-        address=ray_internals.cluster_address(),
-        session_dir=ray_internals.session_dir(),
-        job_id=ray_internals.job_id(),
-        out=this_process.job.out,
-    )
-    with harmless("announce the job"):
-        discovery.announce(note)
-        this_process.live_delivery.stop()
-        this_process.live_delivery = LiveDelivery(this_process.client, unmatched.Lookout(this_process.job).look).start()
+        driving.before_connection(_connection.inherited_variables())
+        driving.after_connection(_connection.inherited_variables())
 
 
 def _connecting(connect: Any) -> Any:
@@ -132,11 +97,13 @@ def _connecting(connect: Any) -> Any:
         call = inspect.signature(connect).bind(*args, **kwargs)
         if call.arguments.get("mode") != ray.SCRIPT_MODE or this_process.job is None:
             return connect(*args, **kwargs)
+        from raygpu.runtime.worker import driving
+
         _connection = _Connection()
         config = call.arguments["job_config"] = call.arguments.get("job_config") or ray.job_config.JobConfig()
         users_own = config.runtime_env
         variables = dict((users_own or {}).get("env_vars") or {})
-        _begin_job(variables)
+        driving.before_connection(variables)
         if this_process.job.job_wide:
             # A copy, and never empty: Ray uploads no hook for an empty runtime_env.
             config.runtime_env = {name: value for name, value in (users_own or {}).items() if name not in NSIGHT_KEYS}
@@ -151,7 +118,7 @@ def _connecting(connect: Any) -> Any:
                 config.set_runtime_env(users_own)  # the job may use its JobConfig again
             if _connection.reaches_plain_workers:
                 config.py_logging_config = None
-        _leave_note(variables)
+        driving.after_connection(variables)
         return result
 
     return connect_with_hook

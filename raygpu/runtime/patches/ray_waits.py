@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any
 
 from raygpu.runtime import hooks
@@ -50,8 +50,7 @@ def install(ray: Any) -> None:
         wrapper = functools.wraps(original)(wrapping(original))
         wrapper.__module__ = owner.__name__  # it is pickled by name
         # After an earlier `from sys import exit`, a function that uses the original could no longer be pickled.
-        modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
-        for holder in [owner, *(module for module in modules if vars(module).get(name) is original)]:
+        for holder in [owner, *hooks.importers_of(name, original)]:
             setattr(holder, name, wrapper)
             hooks.on_undo(functools.partial(_put_back, holder, name, wrapper))
     if (quitter := type(getattr(builtins, "exit", None))).__module__ == "_sitebuiltins":  # `exit` and `quit`

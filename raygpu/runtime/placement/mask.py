@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from raygpu.runtime import ray_internals
 from raygpu.runtime.config.settings import NOSET
@@ -14,8 +14,7 @@ _CUDA, _HIP, _ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBL
 NOSETS = tuple(f"RAY_EXPERIMENTAL_NOSET_{variable}" for variable in (_CUDA, _HIP, _ROCR))
 
 
-@dataclass(frozen=True)
-class Mask:
+class Mask(NamedTuple):
     variable: str = _CUDA
     noset: str = NOSET
 

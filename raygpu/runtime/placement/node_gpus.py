@@ -7,8 +7,7 @@ import ctypes
 import functools
 import os
 import threading
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from raygpu.runtime import ray_internals
 from raygpu.runtime.placement.mask import mask
@@ -17,8 +16,7 @@ _NVML_SECONDS = 10
 _FAR_END_IS_SWITCH = 2
 
 
-@dataclass(frozen=True)
-class NodeGpus:
+class NodeGpus(NamedTuple):
     uuids: tuple[str, ...] = ()  # in bus order
     mixed_models: bool = False
     has_nvswitch: bool = False

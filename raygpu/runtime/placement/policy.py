@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from raygpu.runtime.errors import PlacementError
 
 GpuIds = tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(NamedTuple):
     """A worker about to be placed, as the rule of a framework sees it."""
 
     module: str
@@ -22,8 +21,7 @@ class Candidate:
     sets_noset: bool  # in its own runtime_env, while the job as a whole does not
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     """What a framework needs for one of its workers. It comes before the mode that was asked for."""
 
     mode: str
@@ -37,8 +35,7 @@ class Rule:
 framework_rules: list[Callable[[Candidate], Rule | None]] = []
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(NamedTuple):
     mode: str
     assigned: GpuIds
     visible: GpuIds  # empty if the worker is left alone

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from raygpu.runtime import ray_internals
 from raygpu.runtime.config.settings import is_on
@@ -20,8 +20,7 @@ FORWARDED_MASK = (
 )
 
 
-@dataclass(frozen=True)
-class Assignment:
+class Assignment(NamedTuple):
     """What Ray gave to the running actor or task."""
 
     slots: tuple[int, ...]
@@ -55,8 +54,7 @@ class Assignment:
         return not noset or (not is_on(noset) and set(cuda_state.visible_ids() or ()) == set(self.ids))
 
 
-@dataclass(frozen=True)
-class Wish:
+class Wish(NamedTuple):
     module: str
     class_name: str
     actor_name: str | None
@@ -67,8 +65,7 @@ class Wish:
     group_gpus: GpuIds = ()
 
 
-@dataclass(frozen=True)
-class Seat:
+class Seat(NamedTuple):
     assignment: Assignment
     placement: Placement
     rule: Rule | None

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from raygpu.runtime.placement import cuda_state
 from raygpu.runtime.placement.node_gpus import node_gpus
 from raygpu.runtime.placement.policy import GpuIds, Placement
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     status: str  # "verified", "unverified" or "wrong"
     expected: str = ""
     actual: str = ""

@@ -12,7 +12,6 @@ import signal
 import threading
 from pathlib import Path
 
-from raygpu.runtime.verdicts.stacks import Frame, parse_faulthandler
 from raygpu.runtime.waits import Patience, Wait, until
 
 _SIGNAL = signal.SIGRTMIN + 5
@@ -28,16 +27,16 @@ def prepare(home: Path) -> None:
         faulthandler.register(_SIGNAL, descriptor, all_threads=True)
 
 
-def stacks(home: Path, pid: int) -> Wait[list[list[Frame]]]:
-    """From outside, on its node."""
+def stacks(home: Path, pid: int) -> Wait[str]:
+    """As faulthandler prints them. From outside, on its node."""
     path = next(home.glob(f"{_PREFIX}*"), None)
     if path is None or not _is_caught(pid):
-        return []
+        return ""
     os.truncate(path, 0)
     ctypes.CDLL(None).tgkill(pid, int(path.name.removeprefix(_PREFIX)), _SIGNAL)
     if (yield from until(lambda: path.stat().st_size, Patience(_SECONDS))):
         yield from until(lambda: False, Patience(_SETTLE_SECONDS))
-    return parse_faulthandler(path.read_text(errors="replace"))
+    return path.read_text(errors="replace")
 
 
 def _is_caught(pid: int) -> bool:

@@ -19,6 +19,7 @@ from raygpu.runtime.node import control, journals, workers
 from raygpu.runtime.node.control import Request
 from raygpu.runtime.verdicts import failures
 from raygpu.runtime.verdicts.evidence import Condition, Failed, Process, Recording, Thread
+from raygpu.runtime.verdicts.stacks import parse_faulthandler
 from raygpu.runtime.waits import Patience, Wait, together, until
 from raygpu.runtime.watch import collectives, hardware, held_gil
 from raygpu.runtime.watch.inside import Look
@@ -197,7 +198,7 @@ def _last_failure(home: Path, journal: Journal, neighbours: list[Journal]) -> Fa
 
 def _threads_under_gil(home: Path, pid: int) -> Wait[tuple[Thread, ...]]:
     try:
-        stacks = yield from held_gil.stacks(home, pid)
+        stacks = parse_faulthandler((yield from held_gil.stacks(home, pid)))
     except (OSError, AttributeError):  # it has ended meanwhile, or the C library is too old
         return ()
     others = tuple(Thread(tuple(stack)) for stack in stacks[:-1] if stack)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import importlib.util
 import os
 import shlex
@@ -80,7 +79,7 @@ class DeviceWatch:
     def _has_traded(self) -> bool:
         kind = (self._name, ray_internals.job_id())
         gpus = [gpu for one in _on_this_node() if (one.class_name, one.job_id) == kind for gpu in one.gpu_ids]
-        verdict = verification.verify(dataclasses.replace(self.seat.placement, assigned=tuple(gpus)), history.list)
+        verdict = verification.verify(self.seat.placement._replace(assigned=tuple(gpus)), history.list)
         return bool(verdict and verdict.status != "wrong")
 
     def _clash(self) -> str | None:

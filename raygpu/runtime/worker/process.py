@@ -7,9 +7,7 @@ import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from raygpu.runtime.cluster import shutdown
 from raygpu.runtime.cluster.client import Client
-from raygpu.runtime.cluster.delivery.live import LiveDelivery
 from raygpu.runtime.cluster.endings import Endings
 from raygpu.runtime.cluster.job import Job
 from raygpu.runtime.config.frameworks import Position
@@ -17,6 +15,7 @@ from raygpu.runtime.config.settings import Settings
 from raygpu.runtime.errors import warn
 
 if TYPE_CHECKING:
+    from raygpu.runtime.cluster.delivery.live import LiveDelivery
     from raygpu.runtime.watch.watch import Watch
     from raygpu.runtime.worker.endpoint import Endpoint
     from raygpu.runtime.worker.worker import Worker
@@ -31,7 +30,7 @@ class Process:
         self.callbacks: list[Callable[[], object]] = []
         self.client = Client(Settings.shutdown_timeout)
         self.endings = Endings(self.client)
-        self.live_delivery = LiveDelivery(self.client)  # a driver starts a new one with each connection
+        self.live_delivery: LiveDelivery | None = None  # a driver starts a new one with each connection
         self.was_told_to_stop = False
         os.register_at_fork(after_in_child=self._forget)
 
@@ -48,9 +47,9 @@ class Process:
             except BaseException as error:
                 warn(f"the shutdown callback {callback!r} failed:\n{''.join(traceback.format_exception(error))}")
 
-    def finish_job(self) -> None:
-        if self.job:
-            shutdown.finish_job(self.job, self.live_delivery, self.endings, self.run_callbacks, self.was_told_to_stop)
+    def stop_delivery(self) -> None:
+        if self.live_delivery:
+            self.live_delivery.stop()
 
     def last_step(self) -> Position | None:
         return self.worker.follower.last_news() if self.worker and self.worker.follower else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from raygpu.runtime.errors import SettingError
 
@@ -38,8 +38,7 @@ _OF_PROFILE = ("cuda-trace-scope", "delay", "duration", "duration-frames", "star
 _OURS = ("session", "session-new")
 
 
-@dataclass(frozen=True)
-class NsysPlan:
+class NsysPlan(NamedTuple):
     verb: str  # "launch" where raygpu opens the windows, "profile" where the job or nsys does
     launch: tuple[str, ...]
     start: tuple[str, ...] = ()

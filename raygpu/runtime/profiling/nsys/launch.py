@@ -7,7 +7,6 @@ over in a variable, therefore sees the very command that Ray chose, be it a venv
 
 from __future__ import annotations
 
-import dataclasses
 import glob
 import json
 import os
@@ -84,7 +83,7 @@ def _launcher(plan: NsysPlan) -> str:
         "CLEANER": _quoted(nsys_scratch.CLEANER),
         "NOT_FOUND": _quoted(NOT_FOUND),
         "PYTHON": _quoted(sys.executable),
-        "PLAN": _quoted(json.dumps(dataclasses.asdict(plan))),
+        "PLAN": _quoted(json.dumps(plan._asdict())),
         "ARGUMENTS": " ".join(map(_quoted, plan.launch)),
         "OUTPUT": _quoted(os.path.basename(plan.output or "") or "report"),
     }

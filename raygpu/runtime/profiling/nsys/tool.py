@@ -9,8 +9,8 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from raygpu.runtime import ray_internals
 from raygpu.runtime.waits import Patience, Wait, run_command
@@ -65,8 +65,7 @@ def has_trailer(report: Path) -> bool:
         return False
 
 
-@dataclass(frozen=True)
-class Inspection:
+class Inspection(NamedTuple):
     fault: str | None = None
     ended_normally: bool = False  # nsys saw the process exit and flush its events
     of_ray_worker: bool = False
