@@ -64,7 +64,8 @@ def wrap(
 
 def importers_of(name: str, function: object) -> list[ModuleType]:
     """The modules that have run `from ... import name`."""
-    return [one for one in list(sys.modules.values()) if type(one) is ModuleType and one.__dict__.get(name) is function]
+    knowing = [one for one in list(sys.modules.values()) if type(one) is ModuleType and name in one.__dict__]
+    return [module for module in knowing if vars(module).get(name) is function]
 
 
 def on_undo(step: Callable[[], None]) -> None:

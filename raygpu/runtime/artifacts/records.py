@@ -3,8 +3,6 @@
 A new key needs a default and no new version, as readers pass over keys that they do not know.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
