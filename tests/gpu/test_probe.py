@@ -7,6 +7,7 @@ import pytest
 
 from raygpu.topology import classify, probe_nvml, read_captures
 from tests.doctor.commands import doctor, of_check
+from tests.harness import wait_until
 
 pytestmark = pytest.mark.gpu
 
@@ -25,6 +26,7 @@ def test_nvml_agrees_with_nvidia_smi(options):
 
 @pytest.mark.ray
 def test_the_probe_passes_with_real_nccl_ranks(sandbox):
+    wait_until(lambda: not probe_nvml().gpus[0].processes, what="the workers of earlier tests to let go of the GPU")
     result = doctor(sandbox, "--probe", "--json")
     report = json.loads(result.stdout)
     probe = report["probe"]

@@ -36,7 +36,7 @@ JOB = """
 
 
 @pytest.mark.ray
-@pytest.mark.parametrize("ray_version", [None, OLDEST_RAY], ids=["HIP", "ROCr"])
+@pytest.mark.parametrize("ray_version", [None, OLDEST_RAY], ids=["HIP", "ROCr on the oldest Ray"])
 def test_workers_keep_or_lose_rays_mask_and_compute_on_their_own_gpus(ray_version):
     with Sandbox(ray_version, TEST_AMD="1", TEST_GPUS="5") as box:
         add_cuda(box)

@@ -145,7 +145,8 @@ def test_in_older_torch_a_batch_takes_a_collectives_number_and_that_is_no_mismat
 
 
 def test_under_a_blocking_wait_only_the_newest_entry_can_be_unfinished(tmp_path):
-    waiting = dump_of(*(("all_reduce", number, 0, "scheduled") for number in range(1, 11)), enqueued=-1)
+    stale = [("send 0->1", 0, 1, "scheduled"), *(("all_reduce", number, 1, "scheduled") for number in range(1, 11))]
+    waiting = dump_of(*stale, enqueued=-1)
     absent = dump_of(*(("all_reduce", number, 0, "completed") for number in range(1, 10)), enqueued=-1)
     assert judge_dumps(saved(tmp_path, [waiting, waiting, absent])).summary.endswith("2 never entered all_reduce 10.")
 

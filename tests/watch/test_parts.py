@@ -4,6 +4,7 @@ import os
 import socket
 import threading
 import time
+import types
 from dataclasses import replace
 
 import pytest
@@ -15,6 +16,7 @@ from raygpu.runtime.config.options import read_settings
 from raygpu.runtime.errors import SettingError
 from raygpu.runtime.files import private_folder
 from raygpu.runtime.node import control, workers
+from raygpu.runtime.placement import cuda_state
 from raygpu.runtime.verdicts.evidence import Group, Process, Recording
 from raygpu.runtime.verdicts.worlds import settled
 from raygpu.runtime.waits import complete
@@ -135,3 +137,23 @@ def test_the_options():
     ]:
         with pytest.raises(SettingError, match=words):
             read_settings(wrong)
+
+
+@pytest.mark.parametrize(
+    ("version", "variables", "is_safe"),
+    [
+        ("2.6.0", {}, True),
+        ("2.6.0", {"NCCL_BLOCKING_WAIT": "1"}, False),
+        ("2.11.0+cu130", {"TORCH_NCCL_BLOCKING_WAIT": "1"}, True),
+        ("2.11.0+cu130", {"TORCH_NCCL_BLOCKING_WAIT": "true", "TORCH_NCCL_CUDA_EVENT_CACHE": "0"}, False),
+    ],
+)
+def test_events_that_torch_may_have_freed_are_not_queried(monkeypatch, version, variables, is_safe):
+    import torch
+
+    driver = types.SimpleNamespace(cuThreadExchangeStreamCaptureMode=lambda _: 0)
+    monkeypatch.setattr(cuda_state.ctypes, "CDLL", lambda *_, **__: driver)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert cuda_state.may_query_nccl_events() == is_safe

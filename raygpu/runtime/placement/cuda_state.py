@@ -54,15 +54,18 @@ def synchronize() -> None:
         running_cuda().synchronize(device)
 
 
-def is_nccl_switch_on(name: str) -> bool:
+def is_nccl_switch_on(name: str, default: bool = False) -> bool:
     """As torch reads its own."""
-    value = os.environ.get(f"TORCH_NCCL_{name}", os.environ.get(f"NCCL_{name}", ""))
+    value = os.environ.get(f"TORCH_NCCL_{name}", os.environ.get(f"NCCL_{name}", str(default)))
     return value.lower() in ("1", "y", "yes", "t", "true")
 
 
 def may_query_nccl_events() -> bool:
     """If so, this thread can now do it without spoiling a graph capture that another has under way."""
-    if is_nccl_switch_on("BLOCKING_WAIT"):  # the flight recorder then keeps pointers to events that have been freed
+    # With a blocking wait, the flight recorder keeps pointers to old events, and only torch's cache keeps those alive.
+    if is_nccl_switch_on("BLOCKING_WAIT") and not is_nccl_switch_on(
+        "CUDA_EVENT_CACHE", default=sys.modules["torch"].__version__ >= (2, 8)
+    ):
         return False
     try:
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)

@@ -105,8 +105,7 @@ def _operations(
     entries: list[Entry], counters: Mapping[str, tuple[int, int]], history: int
 ) -> Iterator[tuple[tuple[int, int], Operation]]:
     if counters and all(enqueued < 0 for enqueued, _ in counters.values()):
-        # With TORCH_NCCL_BLOCKING_WAIT no entry is retired, so old ones show the state of events that were reused.
-        entries = [one if one.get("is_p2p") else {**one, "state": "completed"} for one in entries[:-1]] + entries[-1:]
+        entries = _all_but_the_newest_done(entries)
     by_group: dict[str, list[Entry]] = defaultdict(list)
     for index, entry in enumerate(entries):
         by_group[_group_of(entry)[0]].append(entry if "record_id" in entry else {**entry, "record_id": index})
@@ -120,6 +119,13 @@ def _operations(
             room -= operation.stage == "done"
             if room >= 0 or operation.stage != "done":
                 yield (int(entry.get("time_created_ns", 0)), int(entry["record_id"])), _with_details(operation, entry)
+
+
+def _all_but_the_newest_done(entries: list[Entry]) -> list[Entry]:
+    """With TORCH_NCCL_BLOCKING_WAIT nothing is enqueued or retired, and old entries show the state of reused events."""
+    batches = [(entry.get("pg_id"), _numbers(entry)) for entry in entries]
+    pairs = zip(entries, batches, strict=True)
+    return [entry if batch == batches[-1] else {**entry, "state": "completed"} for entry, batch in pairs]
 
 
 def _newest_first(
