@@ -120,6 +120,8 @@ class Trainer:
         # The time-out is for training, where a busy machine cannot keep the ranks seconds apart.
         limit = {"timeout": timedelta(seconds=PLAN["timeout"])}
         self.everyone = self.dist.new_group(**limit)
+        if DEVICE == "cuda" and PLAN["timeout"] < 60:  # no time-out covers connecting, so the job would never die
+            self.dist.all_reduce(self.torch.ones(1, device=DEVICE), group=self.everyone)
         self.pairs = [(pair, self.dist.new_group(pair, **limit)) for pair in PLAN["pairs"]]
 
     def strike(self, place, step):
