@@ -131,7 +131,7 @@ def test_a_disk_that_fills_as_a_worker_starts_gets_it_refused_and_leaves_no_nsys
         class Worker:
             pass
 
-        ray.get(Worker.remote().__ray_ready__.remote())
+        ray.get((worker := Worker.remote()).__ray_ready__.remote())
     """
     command = [*RAYGPU, "run", "--profile", "nsys", "--out", "out", "--", sys.executable, sandbox.script(job)]
     result = sandbox.run([*small_disk, *command], {"RAYGPU_NSYS": nsys_path()})

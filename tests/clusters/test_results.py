@@ -70,7 +70,7 @@ def test_a_failure_is_passed_on_once_and_a_team_can_read_the_folder(cluster):
 def test_a_hang_is_told_before_the_job_is_stopped_and_a_failing_command_only_warns(cluster):
     notify = "cat > hang.json; echo the hook is gone >&2; exit 7"
     options = ["--notify", notify, "--hang-after", "2", "--on-hang", "stop", "--out", "hung"]
-    result = cluster.raygpu_run(options, JOB, "ray.get(Trainer.options(num_gpus=1).remote().train.remote())")
+    result = cluster.raygpu_run(options, JOB, "ray.get((one := Trainer.options(num_gpus=1).remote()).train.remote())")
     assert result.code == 124 and "--notify ended with code 7: the hook is gone" in result.stderr, result
     assert json.loads((cluster.cwd / "hang.json").read_text())["cause"] == "unschedulable"
     assert not any(path.stat().st_mode & 0o077 for path in (cluster.cwd / "hung").rglob("*"))

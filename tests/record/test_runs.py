@@ -84,7 +84,8 @@ def test_a_healthy_run_leaves_its_whole_record(cluster):
     calls = [("call", "train", "raised"), stage, step, ("call", "train", "ok"), ("call", "batches", "ok")]
     assert spans["Trainer"] == [("call", "__init__", "ok"), stage, step, *calls]
     assert spans["task"] == [("task", "reward", "ok")]
-    assert [how for _, line, how in spans["driver"] if line.startswith("<module> (job")] == ["raised", "ok", "ok"]
+    lines = dict.fromkeys(spans["driver"])  # older Ray's generators wait through `ray.wait`, on the second one
+    assert [how for _, line, how in lines if line.startswith("<module> (job")] == ["raised", "ok", "ok"]
     trainer, (*_, first, _, third), wait = found["Trainer"], found["Rollout"].spans, found["driver"].spans[-1]
     assert (trainer.who.rank, trainer.who.gpus, trainer.ending) == (3, 0.5, "stopped")
     assert trainer.spans[-1].end - trainer.spans[-1].start >= 0.05e9
@@ -108,7 +109,7 @@ def test_the_drivers_own_error_is_not_laid_on_what_it_survived(cluster):
         ray.init()
         try:
             try:
-                ray.get(Flaky.remote().work.remote(True))
+                ray.get((flaky := Flaky.remote()).work.remote(True))
             except ray.exceptions.RayActorError:
                 pass
             summarise()
@@ -245,7 +246,7 @@ def test_a_lost_node_is_named_with_its_ranks(cluster):
                 open("training", "w").close()
                 time.sleep(100)
 
-        ray.get(Trainer.remote().train.remote())
+        ray.get((trainer := Trainer.remote()).train.remote())
     """
     process = cluster.start([*RAYGPU, "run", "--", sys.executable, cluster.script(HEAD, job)])
     wait_until(lambda: (cluster.cwd / "training").exists() or process.popen.poll())

@@ -63,7 +63,7 @@ def test_a_worker_that_cannot_be_set_up_is_refused_if_a_mode_was_asked_for(clust
                 return "ran"
 
         try:
-            emit(ray.get(Trainer.remote().train.remote()))
+            emit(ray.get((trainer := Trainer.remote()).train.remote()))
         except ray.exceptions.RayActorError as error:
             emit(str(error))
     """

@@ -27,8 +27,8 @@ def save_verdict(folder: Path, verdict: Verdict, evidence: Evidence) -> Verdict:
         stream.write("\n\n".join([str(verdict), *_stacks(evidence), *scrubbed(list(evidence.ras))]).encode() + b"\n")
     if any(process.threads for process in evidence.processes):
         verdict = dataclasses.replace(verdict, fix=f"{verdict.fix} All stacks: {places.shown(folder / TEXT)}")
-    in_full = scrubbed(to_json(verdict.culprits))
-    write_json(folder / _VERDICT, verdict.to_json() | {"culprits": in_full, "at": time.time_ns()})
+    in_full = scrubbed(to_json(verdict.culprits))  # with their callers, which `why --json` leaves out
+    write_json(folder / _VERDICT, verdict.to_json() | {"in_full": in_full, "at": time.time_ns()})
     return verdict
 
 
@@ -52,7 +52,8 @@ def standing_verdict(folder: Path) -> Verdict | None:
         return None
     path = folder / _VERDICT
     try:
-        verdict = Verdict.from_json(read_json(path))
+        document = read_json(path)
+        verdict = Verdict.from_json(document | {"culprits": document.get("in_full") or document["culprits"]})
         str(verdict)
     except (KeyError, TypeError, AttributeError) as error:
         raise RaygpuError(f"{path} is damaged ({describe(error)}). {TEXT} beside it has the same verdict.") from None
