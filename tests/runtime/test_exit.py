@@ -242,6 +242,7 @@ def test_a_node_that_answers_late_keeps_its_helper_and_is_believed_again(cluster
         from raygpu.runtime.cluster.client import Client
         from raygpu.runtime.waits import complete
 
+        emit(complete(Client(0.01).remote(ray_internals.node_id()).ask(os.getpid)).reason)  # a start gets twice as long
         client = Client(60)
         helper = complete(client.remote(ray_internals.node_id()).call(os.getpid))
         node = client.remote(ray_internals.node_id())
@@ -253,7 +254,8 @@ def test_a_node_that_answers_late_keeps_its_helper_and_is_believed_again(cluster
         os.kill(helper, signal.SIGCONT)
         emit([complete(patient).value, complete(node.ask(os.getpid)).value] == [helper] * 2)
     """
-    assert cluster.raygpu_run([], SAVER, job).values == ["its node did not answer for 0.5 s", True]
+    late = [f"its node did not answer for {seconds} s" for seconds in (0.02, 0.5)]
+    assert cluster.raygpu_run([], SAVER, job).values == [*late, True]
 
 
 def test_a_callback_that_hangs_costs_one_deadline(cluster):

@@ -56,6 +56,7 @@ class RemoteNode(Node):
     def __init__(self, node_id: str, seconds: float, packages: tuple[str, ...]) -> None:
         self._node_id, self.seconds, self._packages = node_id, seconds, packages
         self._actor: Any = None
+        self._has_answered = False
         self.fault: str | None = None
 
     def __str__(self) -> str:
@@ -68,15 +69,15 @@ class RemoteNode(Node):
             try:
                 self._actor = self._actor or self._start()
                 answer = self._actor.call.remote(f"{function.__module__}:{function.__name__}", *args)
-                patience = (
-                    Patience(limit) if limit < math.inf else Patience(self.seconds, self._heartbeats(self._actor))
-                )
+                # A helper shows no sign of life until Ray has started it, which is slow on a crowded node.
+                seconds = self.seconds * (1 if self._has_answered else 2)
+                patience = Patience(limit) if limit < math.inf else Patience(seconds, self._heartbeats(self._actor))
                 if (yield from _pending.arrival(answer, patience)):
-                    self.fault = None  # another question may have given up on it meanwhile
+                    self._has_answered, self.fault = True, None  # another question may have given up on it meanwhile
                     return ray.get(answer)
                 if limit < math.inf:  # a short limit says nothing about the next question
                     raise RaygpuError(f"no answer within {limit:g} s")
-                self.fault = f"its node did not answer for {self.seconds:g} s"
+                self.fault = f"its node did not answer for {seconds:g} s"
             except ray.exceptions.RayTaskError as error:
                 raise RaygpuError(f"its node reports {describe(error.cause)}") from error
             except (ray.exceptions.RayError, ValueError) as error:
