@@ -54,10 +54,11 @@ def test_a_worker_that_cannot_be_set_up_is_refused_if_a_mode_was_asked_for(clust
         "load = Manager.load_actor_class\n"
         "Manager.load_actor_class = lambda *moved: load(*moved)",
     )
+    path = ":".join(filter(None, [f"{cluster.cwd}/odd", cluster.env.get("PYTHONPATH")]))  # an older Ray lies there
     job = f"""
         import ray
 
-        @ray.remote(num_gpus=1, num_cpus=0, runtime_env={{"env_vars": {{"PYTHONPATH": "{cluster.cwd}/odd"}}}})
+        @ray.remote(num_gpus=1, num_cpus=0, runtime_env={{"env_vars": {{"PYTHONPATH": "{path}"}}}})
         class Trainer:
             def train(self):
                 return "ran"
