@@ -9,7 +9,7 @@ import pytest
 from raygpu.runtime.artifacts import manifest
 from raygpu.runtime.artifacts.journal import saved
 from raygpu.runtime.cluster.record import outcome
-from tests.harness import RAYGPU, Sandbox, wait_until
+from tests.harness import OLDEST_RAY, RAYGPU, Sandbox, wait_until
 
 pytestmark = pytest.mark.ray
 HEAD = """
@@ -84,7 +84,9 @@ def test_a_healthy_run_leaves_its_whole_record(cluster):
     calls = [("call", "train", "raised"), stage, step, ("call", "train", "ok"), ("call", "batches", "ok")]
     assert spans["Trainer"] == [("call", "__init__", "ok"), stage, step, *calls]
     assert spans["task"] == [("task", "reward", "ok")]
-    lines = dict.fromkeys(spans["driver"])  # older Ray's generators wait through `ray.wait`, on the second one
+    lines = spans["driver"]
+    if run.versions["ray"] == OLDEST_RAY:  # its generators wait through `ray.wait`, on the line of the second `get`
+        lines = dict.fromkeys(lines)
     assert [how for _, line, how in lines if line.startswith("<module> (job")] == ["raised", "ok", "ok"]
     trainer, (*_, first, _, third), wait = found["Trainer"], found["Rollout"].spans, found["driver"].spans[-1]
     assert (trainer.who.rank, trainer.who.gpus, trainer.ending) == (3, 0.5, "stopped")
