@@ -3,6 +3,7 @@
 A new key needs a default and no new version, as readers pass over keys that they do not know.
 """
 
+# Annotations are not postponed here, or each worker would pay to evaluate them as it reads its first record.
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -55,7 +55,7 @@ def retire(out: Path) -> None:
 def remember(out: Path) -> None:
     """So that `latest` also finds a folder that was named with --out."""
     with contextlib.suppress(OSError, RuntimeError):
-        write_json(make_folder(_pointer().parent) / _pointer().name, {"out": str(out), "from": os.getcwd()})
+        _write_pointer({"out": str(out), "from": os.getcwd()})
 
 
 def note_false_start(code: int) -> None:
@@ -63,7 +63,7 @@ def note_false_start(code: int) -> None:
     with contextlib.suppress(OSError, RuntimeError, TypeError):
         if code != false_start():
             earlier = read_json(_pointer()) or {}
-            write_json(make_folder(_pointer().parent) / _pointer().name, earlier | {"failed": {os.getcwd(): code}})
+            _write_pointer(earlier | {"failed": {os.getcwd(): code}})
 
 
 def false_start() -> int:
@@ -85,6 +85,10 @@ def latest(with_record: bool = False) -> Path | None:
 
 def _pointer() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "raygpu", "latest-run.json")
+
+
+def _write_pointer(content: dict[str, object]) -> None:
+    write_json(make_folder(_pointer().parent) / _pointer().name, content)
 
 
 def _last_active(out: Path) -> int:

@@ -12,12 +12,10 @@ from raygpu.runtime.artifacts import manifest, places, run_notes
 from raygpu.runtime.cluster import discovery, shutdown, unmatched
 from raygpu.runtime.cluster.delivery.live import LiveDelivery
 from raygpu.runtime.cluster.job import Job
-from raygpu.runtime.cluster.record import outcome
 from raygpu.runtime.config.settings import is_on
 from raygpu.runtime.errors import SettingError, harmless, say
 from raygpu.runtime.placement.mask import NOSETS
 from raygpu.runtime.waits import complete
-from raygpu.runtime.watch.watch import STOPPED, Watch
 from raygpu.runtime.worker import standalone
 from raygpu.runtime.worker.process import this_process
 from raygpu.runtime.worker.record import driver
@@ -63,12 +61,15 @@ def finish() -> None:
     error = getattr(sys, "last_value", None)
     if error and (isinstance(error, SettingError) or "errors.SettingError: raygpu" in str(error)):
         run_notes.job_refused()
-    if (own := this_process).job:
-        live = own.live_delivery or LiveDelivery(own.client)
-        shutdown.finish_job(own.job, live, own.endings, own.run_callbacks, own.was_told_to_stop)
+    if job := this_process.job:
+        live = this_process.live_delivery or LiveDelivery(this_process.client)
+        shutdown.finish_job(job, live, this_process.endings, this_process.run_callbacks, this_process.was_told_to_stop)
 
 
 def _start_watch(job: Job) -> None:
+    from raygpu.runtime.cluster.record import outcome  # not above: a driver with only a WorkerGroup has no watch
+    from raygpu.runtime.watch.watch import STOPPED, Watch
+
     def stop_job() -> None:
         finish()
         outcome.conclude(job.run_folder, STOPPED, was_stopped=True)

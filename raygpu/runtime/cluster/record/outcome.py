@@ -13,7 +13,7 @@ from pathlib import Path
 from raygpu.runtime import processes
 from raygpu.runtime.artifacts import places, run_folder
 from raygpu.runtime.artifacts.journal import reader, saved
-from raygpu.runtime.artifacts.journal.model import Raised
+from raygpu.runtime.artifacts.journal.model import Journal, Raised
 from raygpu.runtime.artifacts.journal.writer import POLLS
 from raygpu.runtime.cluster.record import hang_files, results
 from raygpu.runtime.config.settings import Settings
@@ -62,21 +62,22 @@ def of_folder(folder: Path) -> Verdict:
     if run.state != "finished" and (hang := hang_files.standing_verdict(folder)):
         if run.state != "failed":
             return hang
-        if not _got_over(hang, folder, run):
-            then = first_failure.judge(run, saved.load(folder))
-            seen = [f"In the end: {then.summary}"] * (then.cause in ("crash", "host-oom") and then.cause != hang.cause)
-            return dataclasses.replace(hang, state="failed", evidence=[*hang.evidence, *seen])
+        found = [first_failure.trimmed(one) for one in saved.load(folder)]
+        then = first_failure.judge(run, found)
+        if _got_over(hang, folder, run, found):
+            return then
+        seen = [f"In the end: {then.summary}"] * (then.cause in ("crash", "host-oom") and then.cause != hang.cause)
+        return dataclasses.replace(hang, state="failed", evidence=[*hang.evidence, *seen])
     if run.state == "running" and run.host == os.uname().nodename and not processes.is_alive(run.driver):
         left = filter(None, (reader.read(home) for home, _ in journals.of_job(run.session_dir, "*", run.job_id)))
         return first_failure.judge(dataclasses.replace(run, state="failed"), [*saved.load(folder), *left])
     return first_failure.judge(run, saved.load(folder))
 
 
-def _got_over(hang: Verdict, folder: Path, run: saved.Run) -> bool:
+def _got_over(hang: Verdict, folder: Path, run: saved.Run, found: list[Journal]) -> bool:
     """Whether stuck work ended well before anything failed. Calls that began later may only have tidied up."""
     if (at := hang_files.time_of_verdict(folder)) is None:
         return False
-    found = [first_failure.trimmed(one) for one in saved.load(folder)]
     deaths = [one.seen for one in found if not one.alive and one.ending not in ("exited", "stopped")]
     raises = [raised.at for one in found for raised in one.raised] + run.error[:1]
     failed = min((moment for moment in deaths + raises if moment > at), default=math.inf)
