@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -47,6 +48,14 @@ def nsys_path():
     version = os.environ.get("TEST_NSYS", DEFAULT_NSYS)
     installed = TOOLS.glob(f"nsys-{version}/nsight-compute-*/host/target-linux-x64/nsys")
     return str(need(next(installed, None) or os.environ.get("RAYGPU_NSYS") or shutil.which("nsys"), "nsys"))
+
+
+def free_port():
+    """Above Ray's workers' ports and below the kernel's own choices, or any process could get it before its user."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port := 20000 + secrets.randbelow(12000)))
+            return port
 
 
 def wait_until(condition, seconds=60, what="a condition"):

@@ -4,14 +4,13 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
 
 import psutil
 
-from tests.harness import Sandbox, nsys_path, wait_until
+from tests.harness import Sandbox, free_port, nsys_path, wait_until
 
 _NODES = """
     import contextlib, json, os, sys
@@ -41,12 +40,6 @@ _BRISK = {
     "RAY_worker_maximum_startup_concurrency": "4",  # or one stuck worker holds up every job's start on its node
     "RAY_raylet_start_wait_time_s": "38",
 }
-
-
-def _free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 def signal_all(processes, number):
@@ -120,8 +113,8 @@ class Cluster(Sandbox):
         self._nodes = self.start([sys.executable, self.script(_NODES)], stdin=subprocess.PIPE)
         if not takes_submissions:
             return self.add_node("head")
-        port = _free_port()
-        self.add_node("head", include_dashboard=True, dashboard_port=port, dashboard_agent_listen_port=_free_port())
+        port = free_port()
+        self.add_node("head", include_dashboard=True, dashboard_port=port, dashboard_agent_listen_port=free_port())
         self.dashboard = f"http://127.0.0.1:{port}"
 
     def give_nodes_their_share(self):
@@ -148,7 +141,7 @@ class Cluster(Sandbox):
         if address := self.env.get("RAY_ADDRESS"):
             command = ["unshare", "--mount", "sh", "-c", _HIDE, "sh", *command, f"--address={address}"]
         else:
-            address = f"127.0.0.1:{(port := _free_port())}"
+            address = f"127.0.0.1:{(port := free_port())}"
             command += [
                 "--head",
                 f"--port={port}",
@@ -156,7 +149,7 @@ class Cluster(Sandbox):
                 "--include-dashboard=false",
                 "--no-monitor",
             ]
-            command += [f"--ray-client-server-port={_free_port()}"]
+            command += [f"--ray-client-server-port={free_port()}"]
         env |= {"CHAOS_NODE": name, "TMPDIR": self._temp(name, disk), "RAY_ADDRESS": None}
         for _ in range(3):  # now and then a raylet never joins
             if _blocks(node := self.start(command, env)):

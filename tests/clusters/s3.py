@@ -1,21 +1,22 @@
 """A real S3 server on loopback, which checks signatures."""
 
-import contextlib
 import json
 import secrets
 import socket
 import subprocess
 import sys
 
-from tests.harness import TOOLS, Sandbox, need, wait_until
+from tests.harness import TOOLS, Sandbox, free_port, need, wait_until
 
 BUCKET = "runs"
 _SERVICES = ("master", "volume", "filer", "s3")
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    ports = set()
+    while len(ports) < count:
+        ports.add(free_port())
+    return list(ports)
 
 
 class Server(Sandbox):

@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 import shutil
-import socket
 import sys
 import sysconfig
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.frameworks.support import JOBS, NODE_LIST, masked_on_own_gpus, unmasked_on_own_gpus
-from tests.harness import OLDEST_RAY, RAYGPU, ROOT, Sandbox, need, nsys_path
+from tests.harness import OLDEST_RAY, RAYGPU, ROOT, Sandbox, free_port, need, nsys_path
 from tests.runtime.jobs import bare_python
 from tests.runtime.reports import lines_of, ranges_in
 from tests.standins.cuda import add_cuda
@@ -63,12 +62,6 @@ def assert_placed_and_profiled(result, out):
     assert result.code == 0 and unmasked_on_own_gpus(result.values[0]), result
     [line] = lines_of(out)
     assert line["status"] == "complete" and ranges_in(out / line["path"])["work"] == 1
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 @pytest.fixture(scope="module")

@@ -7,12 +7,12 @@ import sys
 import pytest
 
 from raygpu import cli
-from tests.harness import RAYGPU, nsys_path, wait_until
+from tests.harness import RAYGPU, free_port, nsys_path, wait_until
 from tests.profiling import traces
 from tests.runtime.reports import ranges_in
 
 LOOP = """
-    import os, socket, time, ray
+    import os, time, ray
 
     def repack_sequences():
         time.sleep(0.5)
@@ -46,8 +46,7 @@ LOOP = """
             time.sleep(0.2)
 
     ray.init()
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = os.environ["TEST_PORT"]
     trainers = [Trainer.options(resources={f"node{rank}": 1}).remote(rank, port) for rank in (0, 1)]
     rollout, number = Rollout.remote(), 0
     while not os.path.exists("stop"):
@@ -66,7 +65,7 @@ def profile(sandbox, out, *options):
 @pytest.mark.ray
 def test_a_loop_on_two_nodes_is_profiled_again_and_again(sandbox):
     sandbox.start_cluster({"resources": {"node0": 1}}, {"resources": {"node1": 1}})
-    job = sandbox.start([*RAYGPU, "run", "--", sys.executable, sandbox.script(LOOP)])
+    job = sandbox.start([*RAYGPU, "run", "--", sys.executable, sandbox.script(LOOP)], {"TEST_PORT": free_port()})
     job.wait_for_value(5)
 
     def wait_for_profilers(on):

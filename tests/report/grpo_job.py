@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import json
 import os
-import socket
 import statistics
 import time
 from collections import defaultdict
@@ -36,11 +35,11 @@ def repack_sequences(seconds):
 
 @ray.remote(num_gpus=1, num_cpus=0)
 class Trainer:
-    def __init__(self, rank, port, options):
+    def __init__(self, rank, options):
         import torch
 
         self.rank, self.options, self.step = rank, options, 0
-        torch.distributed.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+        torch.distributed.init_process_group("gloo", f"tcp://127.0.0.1:{options.port}", rank=rank, world_size=2)
         self.model = torch.nn.parallel.DistributedDataParallel(make_model())
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-3)
 
@@ -107,6 +106,7 @@ def reward(tokens):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--port", type=int, required=True)
     parser.add_argument("--iters", type=int, default=8)
     parser.add_argument("--fault", choices=["slow", "degrade"])
     parser.add_argument("--flag", default="degrade", help="the file that makes rank 1 slow; the job ends when it goes")
@@ -114,10 +114,7 @@ def main():
     options.flag = os.path.abspath(options.flag)
     own_ray = {"num_gpus": 4, "num_cpus": 2, "include_dashboard": False, "object_store_memory": 100 << 20}
     ray.init(**({} if "RAY_ADDRESS" in os.environ else own_ray))
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    trainers, rollout = [Trainer.remote(rank, port, options) for rank in range(2)], Rollout.remote()
+    trainers, rollout = [Trainer.remote(rank, options) for rank in range(2)], Rollout.remote()
     times, was_flagged = defaultdict(list), False
 
     @contextlib.contextmanager

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import RAYGPU, Sandbox
+from tests.harness import RAYGPU, Sandbox, free_port
 from tests.report.training import LOOPBACK
 from tests.standins.nvml import nvml_env
 
@@ -22,7 +22,8 @@ PHASES = {
 
 
 def start(sandbox, *options, env=None):
-    return sandbox.start([*RAYGPU, "run", "--", sys.executable, JOB, *options], LOOPBACK | (env or {}))
+    command = [*RAYGPU, "run", "--", sys.executable, JOB, "--port", free_port(), *options]
+    return sandbox.start(command, LOOPBACK | (env or {}))
 
 
 def ask(sandbox, *command):

@@ -2,13 +2,12 @@
 
 import os
 import shlex
-import socket
 import stat
 import sys
 
 import pytest
 
-from tests.harness import RAYGPU, Sandbox, nsys_path
+from tests.harness import RAYGPU, Sandbox, free_port, nsys_path
 from tests.runtime.jobs import bare_python
 from tests.runtime.reports import lines_of, ranges_in
 from tests.standins.cuda import add_cuda
@@ -172,8 +171,7 @@ def test_ranks_under_torchrun_need_no_ray(sandbox, tmp_path):
             raygpu.step()
     """
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        torchrun.append(f"--master-port={free.getsockname()[1]}")
+    torchrun.append(f"--master-port={free_port()}")
     command = [*RAYGPU, "run", "--profile", "nsys", "--steps", "3", "--out", tmp_path, "--", *torchrun]
     result = sandbox.run([*command, sandbox.script(job)], {"RAYGPU_NSYS": nsys_path()})
     assert [line["status"] for line in lines_of(tmp_path)] == ["complete"] * 2 and result.code == 0, result

@@ -2,20 +2,13 @@
 
 import json
 import os
-import socket
 import sys
 import time
 from pathlib import Path
 
-from tests.harness import RAYGPU, wait_until
+from tests.harness import RAYGPU, free_port, wait_until
 
 JOB = Path(__file__).with_name("job.py")
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def line_of(text):
