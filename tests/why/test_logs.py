@@ -147,6 +147,16 @@ def test_only_the_latest_job_of_a_session_counts(why):
     )
 
 
+@pytest.mark.parametrize("error", ["OSError: [Errno 98] Address already in use", "ray.exceptions.GetTimeoutError: x"])
+def test_an_error_that_one_of_rays_services_caught_is_not_the_jobs(why, error):
+    said = "2025-01-02 03:04:05,000 ERROR monitor.py:223 -- An exception occurred while starting the metrics server."
+    session = {"s/logs/raylet.out": "", "s/logs/monitor.log": log(said, traceback(error, caught=True))}
+    worker = "s/logs/worker-aa-01000000-40.err"
+    assert why({**session, worker: log(steps(1, 9), "Training finished")}, "s")[1]["state"] == "finished"
+    verdict = why({**session, worker: log("Fatal Python error: Bus error")}, "s")[1]
+    assert (verdict["cause"], [party["pid"] for party in verdict["culprits"]]) == ("crash", [40])
+
+
 def test_an_error_in_one_stream_of_a_worker_that_goes_on_in_the_other(why):
     logs = {"job.err": log(traceback("KeyError: 1", caught=True)), "job.out": log(steps(1, 9))}
     assert why(logs)[1]["cause"] == "unknown"

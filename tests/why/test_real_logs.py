@@ -45,9 +45,10 @@ def test_a_crash_is_named_from_the_sessions_folder_and_from_the_drivers_output(s
     (pid,) = result.values
     (session,) = sandbox.sessions()
     verdict = judge_logs([str(session)])
-    (culprit,) = verdict.culprits
-    assert (verdict.cause, culprit.worker, culprit.pid) == ("crash", "Trainer", pid), verdict
-    assert culprit.where.startswith("load_batch (job"), verdict
+    assert (verdict.cause, [(one.worker, one.pid) for one in verdict.culprits]) == ("crash", [("Trainer", pid)]), (
+        verdict
+    )
+    assert verdict.culprits[0].where.startswith("load_batch (job"), verdict
 
     output = (sandbox.cwd / "job.log").read_text()
     verdict = judge_logs([str(sandbox.cwd / "job.log")])

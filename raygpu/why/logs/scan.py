@@ -91,7 +91,7 @@ class Scan:
             return
         self.collectives.note(line)
         event = event_of(line, traceback)
-        if event and not (event.sign is UNREAD and self._log.is_service):
+        if event and not (self._log.is_service and _is_routine(event)):
             self._keep(event)
             for rank in traceback.other_ranks if traceback else ():
                 self._keep(replace(event, who=event.who._replace(rank=rank)))
@@ -137,6 +137,11 @@ class Scan:
                     self.survived.append(event)
         if not self._open:
             self._attention = min(self._attention, _LINES_AFTER_HIT)
+
+
+def _is_routine(event: Event) -> bool:
+    """For one of Ray's services. The autoscaler logs what it catches, such as a metrics port that another Ray holds."""
+    return event.sign is UNREAD or bool(event.traceback and event.traceback.gap == 0 and not event.fatal)
 
 
 def _has_survived(event: Event, found: Progress, line: Line) -> bool:
