@@ -130,7 +130,10 @@ def test_worlds():
 def test_the_options():
     assert read_settings({}).hang_after < 300 and read_settings({}).on_hang == "report"
     assert read_settings({"RAYGPU_HANG_AFTER": "OFF"}).hang_after is None
+    for text, seconds in {"90": 90, "90s": 90, " 5m ": 300, "1.5h": 5400}.items():
+        assert read_settings({"RAYGPU_HANG_AFTER": text}).hang_after == seconds
     for wrong, words in [
+        ({"RAYGPU_HANG_AFTER": "500ms"}, "RAYGPU_HANG_AFTER: expected off or seconds"),
         ({"RAYGPU_HANG_AFTER": "0"}, "RAYGPU_HANG_AFTER: expected off or seconds"),
         ({"RAYGPU_ON_HANG": "kill"}, "RAYGPU_ON_HANG: .*report"),
         ({"RAYGPU_HANG_AFTER": "off", "RAYGPU_ON_HANG": "stop"}, "with the watch off"),

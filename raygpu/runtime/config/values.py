@@ -15,6 +15,7 @@ from raygpu.runtime.wording import did_you_mean
 Window = tuple[int, int]  # the first step, and the one after the last
 MAX_ITEMS = 10_000
 NO_END = sys.maxsize
+_UNITS = {"s": 1, "m": 60, "h": 3600}
 
 
 def items(value: Any) -> list[Any]:
@@ -61,12 +62,14 @@ def optional_count(value: Any) -> int | None:
 
 
 def seconds(value: Any) -> float:
+    text = str(value).strip()
+    unit = _UNITS.get(text[-1:])
     try:
-        if 0 < (number := float(value)) <= 1e6:
+        if 0 < (number := float(text[:-1]) * unit if unit else float(text)) <= 1e6:
             return number
-    except (TypeError, ValueError):
+    except ValueError:
         pass
-    raise ValueError(f"expected seconds, above 0 and at most 1000000, got {value!r}")
+    raise ValueError(f"expected seconds, above 0 and at most 1000000, such as 90, 5m or 2h, got {value!r}")
 
 
 def one_of(*choices: str) -> Callable[[Any], str]:

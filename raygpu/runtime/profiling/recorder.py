@@ -78,8 +78,9 @@ class Recorder:
         return f"process {os.getpid()}" if self.rank is None else f"rank {self.rank}"
 
     def announce(self, entry: Entry, what: str) -> None:
-        megabytes = size_of(self.report_list.path(entry)) / 1e6
+        size = size_of(self.report_list.path(entry))
         where = ", ".join(
             filter(None, [steps_text(entry.window) if entry.window else self.occasion, printable(entry.stage or "")])
         )
-        say(f"{self.who} saved its {what} of {where} on its node ({megabytes:.1f} MB)")
+        amount = f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
+        say(f"{self.who} saved its {what} of {where} on its node ({amount})")
