@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -74,8 +75,8 @@ class Result:
 
     @property
     def values(self):
-        """What the job passed to `emit`."""
-        return [json.loads(line[5:]) for line in self.stdout.splitlines() if line.startswith("EMIT ")]
+        """What the job passed to `emit`. It can land between a message of Ray's and that message's newline."""
+        return [json.loads(text) for text in re.findall(r"(?<![ '\"])EMIT (.*)", self.stdout)]
 
     @property
     def value(self):

@@ -139,7 +139,7 @@ def main():
                 )
             with timer("sync"):
                 ray.get(rollout.update_weights.remote(trainers[0].get_weights.remote()))
-        print("EMIT", step, flush=True)
+        print(f"EMIT {step}\n", end="", flush=True)
         if was_flagged > (was_flagged := os.path.exists(options.flag)):
             break
     print("EMIT", json.dumps({name: 1e3 * statistics.median(all_[1:]) for name, all_ in times.items()}))

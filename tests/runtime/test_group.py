@@ -106,7 +106,7 @@ def test_failures_name_their_rank_and_nobody_waits_for_the_rest(cluster):
     ]
     assert result.code == 0, result
     for (rank, message), (expected_rank, words) in zip(result.values, expected, strict=True):
-        assert rank == expected_rank and words in message
+        assert rank == expected_rank and words in message, message
 
 
 def test_a_typed_profile_is_collected_when_the_group_closes(cluster, tmp_path):
