@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.timing import in_turns, timed
 from tests.harness import RAYGPU, ROOT, Sandbox
 
-START_ROUNDS, PLAIN_START_ROUNDS, CALL_ROUNDS, PYTHON_ROUNDS = 5, 17, 60, 200
+START_ROUNDS, CALL_ROUNDS, PYTHON_ROUNDS = 17, 60, 200
 
 # Both drivers stay up and take turns, so that the machine's drift falls on both alike.
 DRIVER = """
@@ -66,7 +66,7 @@ def on_ray():
         for title, expression, rounds, target in (
             ("actor call", "call()", CALL_ROUNDS, "at most 1.03x"),
             ("start of 8 workers with per-rank variables", "start(True)", START_ROUNDS, "at most 1.10x"),
-            ("start of 8 plain actors", "start(False)", PLAIN_START_ROUNDS, "at most 1.10x"),
+            ("start of 8 plain actors", "start(False)", START_ROUNDS, "at most 1.10x"),
         ):
             before, after = in_turns(
                 rounds, lambda e=expression: stock.measure(e), lambda e=expression: ours.measure(e)
