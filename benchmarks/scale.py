@@ -120,7 +120,7 @@ def main():
     parser.add_argument("--gigabytes", type=float, default=2, help="of reports, in the larger run")
     args = parser.parse_args()
     with Sandbox(RAYGPU_NSYS=nsys_path()) as box:
-        # No worker is on the driver's node, so every byte travels through Ray.
+        # No worker is on the driver's node. All nodes share the output's disk, so they copy straight onto it.
         box.start_cluster({"num_cpus": 0}, *({"num_cpus": 0, "resources": {name: 9999}} for name in NODES))
         size = int(args.gigabytes * 1e9 / args.workers)
         tenth = args.workers // 10
