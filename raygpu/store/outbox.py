@@ -7,7 +7,7 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from raygpu.runtime import log
@@ -77,6 +77,8 @@ class Outbox:
                     with replacing(self._folder / name) as stream:
                         stream.write(data)
                     write_json(self._folder / _SENT, self._sent() | {name: _stamp(self._folder / name)})
+        if manifest.NAME in names and self._copy in names:  # it is written anew next, and may alone hold some lines
+            adopt_copies(self._folder, [self._bucket.read(self._copy)], self._bucket.url, names)
 
     def _sent(self) -> dict[str, list[int]]:
         return read_json(self._folder / _SENT) or {}
@@ -95,6 +97,13 @@ class Outbox:
         with open(self._folder / ".turn", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
+
+
+def adopt_copies(folder: Path, copies: Iterable[bytes | None], url: str, names: list[str]) -> None:
+    """Add their lines to the folder's manifest, except for reports that are no longer among the store's `names`."""
+    stored = {str(path) for name in names for path in (name, *Path(name).parents)}
+    for copy in filter(None, copies):
+        manifest.adopt(folder, copy, url, lambda line: line.path is None or line.path in stored)
 
 
 def _stamp(path: Path) -> list[int]:

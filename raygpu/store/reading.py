@@ -12,7 +12,7 @@ from raygpu.runtime.artifacts import manifest, places
 from raygpu.runtime.config import values
 from raygpu.runtime.errors import RaygpuError
 from raygpu.store.bucket import Bucket
-from raygpu.store.outbox import COPIES
+from raygpu.store.outbox import COPIES, adopt_copies
 
 _FILES_AT_ONCE = 16
 
@@ -31,14 +31,12 @@ def fetched(place: str, is_wanted: Callable[[str], bool] = lambda name: True) ->
     if not (names := bucket.names()):
         raise RaygpuError(f"there is nothing at {url}")
     copies = [name for name in names if name.startswith(f"{COPIES}/")]
-    stored = {str(path) for name in names for path in (name, *Path(name).parents)}
     wanted = [name for name in names if manifest.NAME not in names or name == manifest.NAME or is_wanted(name)]
     with tempfile.TemporaryDirectory(prefix="raygpu-fetched-") as scratch:
         folder = Path(scratch, url.rpartition("/")[2].strip(".") or "run")
         with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
             list(pool.map(lambda name: bucket.get(name, folder / name), wanted))
-            for copy in pool.map(bucket.read, copies):
-                manifest.adopt(folder, copy or b"", url, lambda line: line.path is None or line.path in stored)
+            adopt_copies(folder, pool.map(bucket.read, copies), url, names)
         places.fetched_from[folder] = url
         try:
             yield folder

@@ -46,6 +46,21 @@ def test_no_machine_undoes_anothers_lines_or_notes(url, tmp_path, at_one_moment,
     assert found.notes == ("a note",)
 
 
+def test_an_outbox_that_opens_again_brings_back_the_lines_that_another_undid(url, tmp_path, monkeypatch):
+    first, second = (opened(url, tmp_path / name) for name in "ab")
+    first.put(__file__, "npu/rank-0")
+    manifest.update(tmp_path / "a", [line(0, "npu/rank-0"), line(1, "npu/deleted-since"), line(2, reason="it died")])
+    manifest.update(tmp_path / "b", [line(3, reason="it hung")])
+    first.publish()
+    with monkeypatch.context() as patch:  # it looked a moment before the first one wrote
+        patch.setattr(second._bucket, "read", lambda name: None)
+        second.publish()
+    opened(url, tmp_path / "a")
+    with fetched(url) as folder:
+        found = manifest.read(folder)
+    assert [(one.rank, one.path) for one in found.reports] == [(0, "npu/rank-0"), (2, None), (3, None)]
+
+
 def test_an_outbox_opens_again_after_a_report_that_is_a_folder(url, tmp_path):
     outbox = opened(url, tmp_path / "a")
     (taken := tmp_path / "a" / places.TAKEN / "npu").mkdir(parents=True)
