@@ -12,6 +12,7 @@ from raygpu.runtime.artifacts.manifest import Line
 from raygpu.runtime.artifacts.records import WorkerRecord
 from raygpu.runtime.cluster.client import Node
 from raygpu.runtime.cluster.delivery.progress import Progress
+from raygpu.runtime.cluster.delivery.room import RoomForManifest
 from raygpu.runtime.cluster.delivery.routes import ToFolder, ToStore
 from raygpu.runtime.errors import RaygpuError, describe, harmless, say, warn
 from raygpu.runtime.node import finishing
@@ -34,6 +35,7 @@ class Delivery:
         self._progress = Progress(is_shown=beside is None)
         route = self._folder, self._is_listed, self._progress
         self._route = ToStore(store, *route) if (store := places.store(self._out)) else ToFolder(*route)
+        self._room = RoomForManifest(self._folder)
         self._unlisted: list[Line] = []
         self._done: dict[Node, bool] = {}
 
@@ -51,9 +53,12 @@ class Delivery:
             self._route.remove_partial_files_of_the_dead()
             roles = {key: role for key, role in manifest.roles([*(self._beside or ()), *lines]).items() if key in due}
             transfers = [self._from_node(node, found, roles) for node, found in outcomes.items()]
+            if due:
+                self._room.hold()
             try:
                 yield from together([*transfers, self._keep_listing(len(transfers))])
             finally:
+                self._room.release()
                 self._progress.end()
                 self._list()
             self.lines = {line["id"]: self.lines[line["id"]] for line in manifest.awaited(list(map(vars, lines)))}
@@ -121,7 +126,12 @@ class Delivery:
         """So that one slow node keeps nobody's reports out of the manifest."""
         pause = 0.2 + SECONDS_PER_LINE * len(self._beside or self.lines)
         while not (yield from until(lambda: len(self._done) == nodes, Patience(pause))):
-            self._list()
+            try:
+                self._list()
+            except OSError:
+                self._room.release()
+                self._list()
+                self._room.hold()
 
     def _list(self) -> None:
         if self._unlisted:
