@@ -13,7 +13,7 @@ from raygpu.runtime.artifacts.journal.model import Journal, Span, Who
 from raygpu.runtime.config.patterns import matches
 from raygpu.runtime.profiling.on_demand import Lap
 
-_LAPS_LOOKED_AT = 4
+_LAPS_LOOKED_AT, _LAPS_COMPARED = 4, 3
 _MARK = ("step", "step")
 
 
@@ -32,9 +32,9 @@ def laps(journals: Sequence[Journal], step_on: Sequence[str], lead: float) -> di
             last = marks[-1]
             lap = Lap(last.kind, last.name, last.number, last.number + 1, at_end=True)
             by_role[journal.who.role].append((journal.who, lap, [span.end for span in marks[-_LAPS_LOOKED_AT:]]))
-        elif iterations and (regular := _in_each(journal, iterations)):
-            starts = [*(start for _, start, _ in iterations), iterations[-1][2]]
-            by_role[None].append((journal.who, _from(regular, regular.step + 1), starts))
+        elif iterations and (regular := _in_each(journal, iterations) or _until_seen(journal, iterations)):
+            starts = [*(start for _, start, _ in iterations[-_LAPS_LOOKED_AT:]), iterations[-1][2]]
+            by_role[None].append((journal.who, _from(regular, iterations[-1][0] + 1), starts))
     for members in by_role.values():  # the ranks of a role record the same steps, and so do all roles of a loop
         first = max(lap.step + 1 + _passing(starts, now, lead) for _, lap, starts in members)
         if first - min(lap.step for _, lap, _ in members) > 2 + 2 * _passing(members[0][2], now, lead):
@@ -45,7 +45,7 @@ def laps(journals: Sequence[Journal], step_on: Sequence[str], lead: float) -> di
 
 
 def iteration_seconds(journals: Sequence[Journal]) -> float | None:
-    lengths = [end - start for _, start, end in _iterations(journals)]
+    lengths = [end - start for _, start, end in _iterations(journals)[-_LAPS_LOOKED_AT:]]
     return statistics.median(lengths) / 1e9 if lengths else None
 
 
@@ -63,24 +63,31 @@ def _marks(journal: Journal, step_on: Sequence[str]) -> list[Span]:
 
 
 def _iterations(journals: Sequence[Journal]) -> list[tuple[int, float, float]]:
-    """The latest few: their numbers, starts and ends."""
+    """Their numbers, starts and ends."""
     loop = find_loop(Record.of(journals)) if journals else None
-    return [(lap.number, lap.start * 1e3, lap.end * 1e3) for lap in loop.laps[-_LAPS_LOOKED_AT:]] if loop else []
+    return [(lap.number, lap.start * 1e3, lap.end * 1e3) for lap in loop.laps] if loop else []
 
 
 def _in_each(journal: Journal, iterations: Sequence[tuple[int, float, float]]) -> Lap | None:
     """The first call or stage of the last iteration, of those that come equally often in each."""
+    latest = iterations[-_LAPS_COMPARED:]
     slack = 1e4 + journal.clock_error  # nanoseconds; the loop's times are rounded
     spans = sorted(
         (span for span in [*journal.spans, *journal.running] if span.kind in ("call", "stage")),
         key=lambda span: span.start,
     )
-    rounds = [[span for span in spans if start <= span.start + slack < end] for _, start, end in iterations]
+    rounds = [[span for span in spans if start <= span.start + slack < end] for _, start, end in latest]
     counts = [collections.Counter(span[:2] for span in one) for one in rounds]
     for span in rounds[-1]:
-        if len({count[span[:2]] for count in counts[-3:]}) == 1:
+        if len({count[span[:2]] for count in counts}) == 1:
             return Lap(span.kind, span.name, span.number, iterations[-1][0], stride=counts[-1][span[:2]])
     return None
+
+
+def _until_seen(journal: Journal, iterations: Sequence[tuple[int, float, float]]) -> Lap | None:
+    """Journals are not read at one moment, so this one may lack the last iterations that the others show."""
+    known = [one for one in iterations if one[2] <= journal.seen]
+    return _in_each(journal, known) if len(known) >= _LAPS_COMPARED else None
 
 
 def _passing(starts: Sequence[float], now: float, lead: float) -> int:

@@ -38,6 +38,18 @@ def test_an_iteration_that_begins_before_the_order_can_arrive_is_passed_over():
     assert {lap.step for lap in steps.laps(loop(now=69.3), (), lead=0.5).values()} == {9}
 
 
+def test_a_worker_whose_journal_was_read_earlier_than_the_others_has_the_same_steps():
+    def planned(iterations, now):
+        late_read = [journal("Rollout", 1, 8, ("generate", 0, 4), ("load", 9, 0.5)), trainer(2, 8)]
+        return steps.laps([*late_read, trainer(3, iterations, now)], (), lead=0.5)
+
+    def trainer(pid, iterations, now=None):
+        return journal("Trainer", pid, iterations, ("train", 5, 1), ("train", 7, 1), now=now)
+
+    assert planned(5, now=51) == planned(8, now=81) and len(planned(8, now=81)) == 3
+    assert ("h", 3) not in planned(5, now=81)  # it is no longer called
+
+
 def test_step_on_comes_before_the_loop():
     assert steps.laps(loop(), ["TRAIN"], lead=0) == {("h", 2): Lap("call", "train", number=25, step=26, at_end=True)}
 
